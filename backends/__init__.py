@@ -1,0 +1,1 @@
+"""How a Confinement is enforced. `interface` says what a backend is."""

@@ -1,0 +1,1 @@
+"""Doing it: sessions, the commands in them, and the ways to reach a session."""

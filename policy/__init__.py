@@ -1,0 +1,1 @@
+"""What may happen: actions, profiles, roots and decisions."""

@@ -1,0 +1,129 @@
+"""What every backend implements. Register one under the `stockade.backends` entry-point group."""
+
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+from typing import ClassVar, Protocol
+
+from msgspec import Struct
+
+from stockade.policy.confinement import Confinement, Network
+
+
+class Unavailable(Exception):
+    """The Confinement cannot be enforced, and nothing has run."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(f"{cause}; {remedy}")
+        self.cause, self.remedy = cause, remedy
+
+
+class SandboxLost(Exception):
+    """The sandbox died under its command, which is dead too."""
+
+
+class Protection(StrEnum):
+    """What may differ between backends. All else is required of each."""
+
+    PRIVATE_TMP = "private_tmp"
+    PRIVATE_LOOPBACK = "private_loopback"
+    PRIVATE_PROCESSES = "private_processes"
+    HARD_LIMITS = "hard_limits"
+    OBSERVED_DENIALS = "observed_denials"
+    KERNEL_ENDS_TREE = "kernel_ends_tree"
+
+
+class Site(Struct, frozen=True):
+    """What a session lends to its backend."""
+
+    folder: str
+    """Private to the session, and removed with it."""
+    lifeline: int
+    """After a crash, clean-up waits until this descriptor is closed in every process. Hand it to
+    the one that outlives the commands."""
+    network: Network
+    """What the first Confinement will ask for, so that work on it can begin."""
+
+
+class Command(Struct, frozen=True):
+    """The sandbox duplicates the descriptors. Without `stdin` the command reads nothing."""
+
+    argv: Sequence[str]
+    cwd: str
+    env: Mapping[str, str]
+    """On top of the Confinement's."""
+    stdin: int | None
+    stdout: int
+    stderr: int
+    terminal: bool = False
+    """Whether `stdin` came from `open_terminal`, and is to be the controlling terminal."""
+
+
+class Exit(Struct, frozen=True):
+    status: int
+    """As `waitpid` gives it."""
+    errno: int = 0
+    """Why the command could not be started, if so."""
+    in_cwd: bool = True
+    cpu_seconds: float = 0
+    peak_memory: int = 0
+
+
+class Call(StrEnum):
+    CREATE = "create"
+    MAKE_FOLDER = "make_folder"
+    CHANGE = "change"
+    CONNECT = "connect"
+    CONNECT_PATH = "connect_path"
+    BIND = "bind"
+
+
+class Trace(Struct):
+    """What was seen of one command. It comes from inside, so it never decides what is allowed."""
+
+    attempts: list[tuple[Call, str]] = []
+    """Calls that the Confinement may have stopped, each with its path or `address:port`."""
+    named: set[str] = set()
+    """The dotenv files that it opened for writing."""
+    observed: bool = False
+    creates: bool = False
+    """Whether it made any call that can create a name. If `observed`, this cannot be dodged."""
+
+
+class Sandbox(Protocol):
+    """Runs one command at a time, any number of times."""
+
+    def start(self, command: Command) -> None: ...
+
+    async def wait(self) -> Exit:
+        """Wait until the command has exited and all that it started is dead. Safe to cancel."""
+
+    def signal(self, number: int, *, everyone: bool = False) -> None:
+        """Signal the command's process group, or every process that it started."""
+
+    def trace(self) -> Trace:
+        """Of the current or last command, up to this moment."""
+
+    def open_terminal(self) -> tuple[int, int]:
+        """A new terminal's controlling end and its command's end."""
+
+    async def tighten(self, confinement: Confinement) -> None:
+        """Add a newer Confinement's protections under a running command, or raise Unavailable."""
+
+    async def aclose(self) -> None:
+        """Kill all that is inside, and wait until it is dead."""
+
+
+class Backend(Protocol):
+    """One per session. Its sandboxes share the session's loopback."""
+
+    name: ClassVar[str]
+
+    def __init__(self, site: Site) -> None: ...
+
+    def lacks(self, confinement: Confinement) -> Mapping[Protection, str]:
+        """The optional protections that it would not give, each with a remedy."""
+
+    async def open(self, confinement: Confinement) -> Sandbox:
+        """Build a sandbox that enforces all of the Confinement, or raise Unavailable."""
+
+    async def aclose(self) -> None: ...

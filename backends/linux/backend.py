@@ -1,0 +1,111 @@
+"""The `linux` backend: namespaces and mounts, with Landlock and seccomp on top."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping
+
+import trio
+
+from stockade.backends import interpreter
+from stockade.backends.interface import Protection, Sandbox, Site, Unavailable
+from stockade.policy.confinement import Confinement, Network
+
+_MAIN = "stockade.backends.linux.inside.keeper:main"
+
+
+class Keeper:
+    """The process that holds a session's namespaces."""
+
+    def __init__(self, site: Site, network: Network) -> None:
+        self.channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        numbers = (theirs.fileno(), os.getpid(), int(network is Network.PRIVATE))
+        with theirs:
+            try:
+                self.process = subprocess.Popen(
+                    interpreter.command(_MAIN, *numbers),
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    cwd="/",
+                    env={},
+                    pass_fds=(theirs.fileno(), site.lifeline),
+                    start_new_session=True,
+                )
+            except BaseException:
+                self.channel.close()
+                raise
+
+    async def aclose(self) -> None:
+        self.channel.shutdown(socket.SHUT_WR)
+        with trio.move_on_after(10, shield=True):
+            await trio.lowlevel.wait_readable(self.channel)  # at its exit
+        self.channel.close()
+        self.process.kill()
+        self.process.wait()
+
+
+class LinuxBackend:
+    name = "linux"
+
+    def __init__(self, site: Site) -> None:
+        if sys.platform != "linux":
+            raise Unavailable("this is not Linux", "use another backend")
+        self._site = site
+        self._keepers: dict[Network, Keeper] = {}
+        with contextlib.suppress(OSError):  # `open` tries again, and reports it
+            self._keepers[site.network] = Keeper(site, site.network)
+
+    def lacks(self, confinement: Confinement) -> Mapping[Protection, str]:
+        return {Protection.HARD_LIMITS: "none yet"}
+
+    async def open(self, confinement: Confinement) -> Sandbox:
+        try:
+            return await self._open(confinement)
+        except OSError as error:
+            raise Unavailable(
+                f"the sandbox could not be started ({error.strerror})",
+                "check the limits on processes and open files",
+            ) from error
+
+    async def _open(self, confinement: Confinement) -> Sandbox:
+        keeper = self._keepers.get(confinement.network)
+        if keeper is None or keeper.process.poll() is not None:
+            if keeper:
+                keeper.channel.close()
+            keeper = self._keepers[confinement.network] = Keeper(self._site, confinement.network)
+        # These load while the keeper starts.
+        from stockade.backends.linux import plan, ruleset, sandbox, syscalls
+        from stockade.backends.linux.inside import wire
+
+        traps, calls = syscalls.observing_filter() if confinement.observe else (b"", {})
+        order = {
+            "mounts": plan.mount_steps(confinement),
+            "pins": plan.pins(confinement),
+            "ruleset": ruleset.plan(plan.landlock_rules(confinement), ruleset.kernel_abi()),
+            "filter": syscalls.refusing_filter(),
+            "traps": traps,
+            "calls": calls,
+            "places": plan.places(confinement),
+            "needs_re": bool(confinement.reserved_patterns),
+            "environment": plan.environment(confinement),
+        }
+        warden, for_warden = sandbox.channel()
+        with for_warden:
+            launcher, for_launcher = sandbox.channel()
+            opened = sandbox.LinuxSandbox(warden, launcher)
+            try:
+                with for_warden, for_launcher:
+                    ends = [for_warden.fileno(), for_launcher.fileno()]
+                    wire.order(keeper.channel, (order,), ends)
+                await opened.wait_until_built()
+            except BaseException:
+                await opened.aclose()
+                raise
+        return opened
+
+    async def aclose(self) -> None:
+        while self._keepers:
+            await self._keepers.popitem()[1].aclose()

@@ -1,0 +1,91 @@
+"""One per session: holds its user and network namespaces, and forks a warden for each sandbox."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import fcntl
+import os
+import select
+import struct
+
+from stockade.backends.linux.inside import kernel, warden, wire
+from stockade.backends.linux.inside.wire import Step, StepFailed
+
+_NEW_USERS, _NEW_NETWORK = 0x10000000, 0x40000000
+_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+
+
+def main(*numbers: str) -> None:
+    """Serve until the broker goes, then outlive every sandbox. Descriptors stay open until then."""
+    channel, broker_pid, private_network = map(int, numbers)
+    orders = _socket.socket(fileno=channel)
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)  # wardens are reaped by the kernel
+    failure, broker = None, -1
+    poll = select.poll()
+    poll.register(channel, select.POLLIN)
+    try:
+        with Step("start"):
+            # A fork of the broker may hold the socket open after the broker has died.
+            broker = os.pidfd_open(broker_pid)
+            poll.register(broker, select.POLLIN)
+        _enter_namespaces(bool(private_network))
+    except StepFailed as error:
+        failure = error
+    while [descriptor for descriptor, _ in poll.poll()] == [channel]:
+        order, descriptors = wire.next_order(orders)
+        if order is None:
+            break
+        sockets = [_socket.socket(fileno=descriptor) for descriptor in descriptors]
+        try:
+            if failure:
+                raise failure
+            _start_warden(order[0], orders, sockets[0], sockets[1], broker)
+        except StepFailed as error:
+            wire.report_failure(sockets[1], error)
+        for each in sockets:
+            each.close()
+    try:  # noqa: SIM105
+        os.wait()
+    except ChildProcessError:
+        pass  # with SIGCHLD ignored, this is how the wait for the last child ends
+    os._exit(0)
+
+
+def _start_warden(
+    plan: dict[str, object],
+    keeper_orders: _socket.socket,
+    orders: _socket.socket,
+    commands: _socket.socket,
+    broker: int,
+) -> None:
+    def work() -> None:
+        keeper_orders.close()
+        warden.serve(plan, orders, commands, broker)
+
+    with Step("start"):
+        warden.fork(work, commands)
+
+
+def _enter_namespaces(private_network: bool) -> None:
+    user, group = os.geteuid(), os.getegid()
+    with Step("namespaces"):
+        kernel.call("unshare", _NEW_USERS | (_NEW_NETWORK if private_network else 0))
+        _write("/proc/self/setgroups", "deny")
+        _write("/proc/self/uid_map", f"{user} {user} 1")
+        _write("/proc/self/gid_map", f"{group} {group} 1")
+        if private_network:
+            any_socket = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
+            fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+            any_socket.close()
+            _write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
+
+
+def _write(path: str, text: str) -> None:
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        os.write(descriptor, text.encode())
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,63 @@
+"""The system calls that Python's `os` lacks."""
+
+import ctypes
+import os
+import struct
+
+libc = ctypes.CDLL(None, use_errno=True)
+libc.syscall.restype = ctypes.c_long
+
+# Calls added since Linux 5.1 have one number on every architecture.
+_NUMBERS = {
+    "open_tree": 428,
+    "move_mount": 429,
+    "fsopen": 430,
+    "fsconfig": 431,
+    "fsmount": 432,
+    "openat2": 437,
+    "mount_setattr": 442,
+    "landlock_create_ruleset": 444,
+    "landlock_add_rule": 445,
+    "landlock_restrict_self": 446,
+    **{
+        "x86_64": {"capset": 126, "pivot_root": 155, "seccomp": 317},
+        "aarch64": {"capset": 91, "pivot_root": 41, "seccomp": 277},
+    }.get(os.uname().machine, {}),
+}
+
+AT_FDCWD = -100
+AT_EMPTY_PATH = 0x1000
+_RESOLVE_NO_SYMLINKS, _RESOLVE_IN_ROOT = 0x04, 0x10
+
+
+def call(name: str, *arguments: int | bytes | None) -> int:
+    """Make a system call, or the C library's call of that name. A failure names the call."""
+    values = [ctypes.c_long(a) if isinstance(a, int) else a for a in arguments]
+    number = _NUMBERS.get(name)
+    result: int = libc.syscall(number, *values) if number else getattr(libc, name)(*values)
+    if result < 0:
+        error = ctypes.get_errno()
+        raise OSError(error, os.strerror(error), name)
+    return result
+
+
+def prctl(option: int, value: int) -> int:
+    return call("prctl", option, value, 0, 0, 0)
+
+
+def open_exactly(root: int, path: bytes) -> int:
+    """A handle on `path` under `root`. A link on the way fails; a last one is not followed."""
+    flags = os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
+    how = struct.pack("QQQ", flags, 0, _RESOLVE_NO_SYMLINKS | _RESOLVE_IN_ROOT)
+    try:
+        return call("openat2", root, path, how, len(how))
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fsdecode(path)) from None
+
+
+def close_all_but(*kept: int) -> None:
+    start = 3
+    for descriptor in sorted(kept):
+        os.closerange(start, descriptor)
+        start = descriptor + 1
+    os.closerange(start, 0x7FFFFFFF)

@@ -1,0 +1,106 @@
+"""Builds one sandbox, and stays just outside it.
+
+The warden shares the sandbox's mounts but not its processes. It keeps the right to mount, so that
+it can restore a protection that the host undid. It takes orders from the broker alone.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import os
+import select
+import sys
+
+from stockade.backends.linux.inside import confine, kernel, mounts, wire
+from stockade.backends.linux.inside.launcher import Launcher
+from stockade.backends.linux.inside.observer import Observer
+from stockade.backends.linux.inside.traps import Traps
+from stockade.backends.linux.inside.wire import Step
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+_NEW_MOUNTS, _NEW_IPC, _NEW_PIDS = 0x20000, 0x8000000, 0x20000000
+_PR_SET_PDEATHSIG = 1
+
+
+def fork(work: Callable[[], None], report_to: _socket.socket) -> int:
+    """Run `work` in a child, which never returns into its parent's code."""
+    pid = os.fork()
+    if pid:
+        return pid
+    try:
+        work()
+    except BaseException as error:
+        wire.report_failure(report_to, error)
+    finally:
+        os._exit(0)
+
+
+def serve(
+    plan: dict[str, Any], orders: _socket.socket, commands: _socket.socket, broker: int
+) -> None:
+    """`broker` is a descriptor that becomes readable when the broker dies."""
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
+    with Step("namespaces"):
+        kernel.call("unshare", _NEW_MOUNTS | _NEW_IPC | _NEW_PIDS)
+        pid = fork(lambda: _become_launcher(plan, commands), commands)
+    try:
+        commands.close()
+        poll = select.poll()
+        for descriptor in (orders.fileno(), broker, os.pidfd_open(pid)):
+            poll.register(descriptor, select.POLLIN)
+        while [descriptor for descriptor, _ in poll.poll()] == [orders.fileno()]:
+            order, _ = wire.next_order(orders)
+            if order is None:
+                break
+            with Step("mounts"):
+                mounts.tighten(*order)
+            wire.send(orders, wire.READY)
+    finally:
+        os.kill(pid, _signal.SIGKILL)
+        os.waitpid(pid, 0)  # returns when the whole namespace is dead
+    orders.close()  # the broker need not wait for the mounts to be taken down
+
+
+def _become_launcher(plan: dict[str, Any], broker: _socket.socket) -> None:
+    """Any step that fails ends this process before it can start anything."""
+    kernel.close_all_but(broker.fileno())
+    kernel.prctl(_PR_SET_PDEATHSIG, _signal.SIGKILL)
+    os.setsid()
+    if plan["needs_re"]:
+        import re  # noqa: F401
+    import resource  # noqa: F401  (wait4 loads it)
+
+    sys.meta_path.clear()  # from here on, a module could come from the workspace
+
+    # Mounts come first: they need capabilities, and Landlock forbids them.
+    with Step("mounts"):
+        mounts.build(plan["mounts"], plan["pins"])
+        kernel.close_all_but(broker.fileno())
+        nothing = os.open(b"/dev/null", os.O_RDWR)  # on a read-only mount, unlike the host's
+        for standard in range(3):
+            os.dup2(nothing, standard)
+        terminals = os.open(b"/dev/pts", os.O_PATH)
+    with Step("landlock"):
+        confine.restrict_files(plan["ruleset"])
+    with Step("capabilities"):
+        confine.drop_root()
+        confine.drop_capabilities()
+    # The filter comes last, as it forbids the calls above.
+    with Step("seccomp"):
+        confine.load_filter(plan["filter"])
+    observer = None
+    if plan["traps"]:
+        try:
+            traps = Traps(confine.load_listener(plan["traps"]))
+            observer = Observer(traps, plan["calls"], plan["places"], broker)
+        except OSError:
+            pass  # a sandbox around this one has the only listener; denials are then inferred
+    launcher = Launcher(broker, plan["environment"], nothing, observer)
+    wire.send(broker, wire.READY + bytes([observer is not None]), [terminals])
+    os.close(terminals)
+    launcher.serve()

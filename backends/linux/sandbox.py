@@ -1,0 +1,170 @@
+"""The broker's end of one warm sandbox."""
+
+import contextlib
+import fcntl
+import os
+import socket
+
+import trio
+
+from stockade.backends.interface import Call, Command, Exit, SandboxLost, Trace, Unavailable
+from stockade.backends.linux import plan
+from stockade.backends.linux.inside import launcher, wire
+from stockade.policy.confinement import Confinement
+
+_PATIENCE = 30  # seconds, for a step that takes milliseconds
+_MAX_ATTEMPTS = 1024
+_TIOCSPTLCK, _TIOCGPTPEER = 0x40045431, 0x5441
+_CALLS = {call.encode(): call for call in Call}
+
+_USER_NAMESPACES = (
+    "allow unprivileged user namespaces (on Ubuntu, with an AppArmor profile for this Python), "
+    "or use another backend"
+)
+# For each step of the set-up: what failed, and what to do about it.
+_STEPS = {
+    "start": ("the sandbox's helper could not start", "check the limits on processes and files"),
+    "namespaces": ("namespaces could not be set up", _USER_NAMESPACES),
+    "mounts": (
+        "the sandbox's files could not be mounted",
+        f"check that this user can reach every root, {_USER_NAMESPACES}",
+    ),
+    "landlock": ("Landlock could not be applied", "allow its system calls, or use another backend"),
+    "capabilities": ("capabilities could not be dropped", "allow capset and prctl"),
+    "seccomp": ("the seccomp filter was refused", "use a kernel with CONFIG_SECCOMP_FILTER"),
+}
+
+
+def channel() -> tuple[socket.socket, socket.socket]:
+    """The broker's end, which never blocks, and the other."""
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    ours.setblocking(False)
+    return ours, theirs
+
+
+async def answer(source: socket.socket) -> tuple[bytes, list[int]]:
+    """What follows a READY. Anything else means that there is no sandbox."""
+    packet, descriptors = b"", list[int]()
+    with trio.move_on_after(_PATIENCE):
+        await trio.lowlevel.wait_readable(source)
+        packet, descriptors = wire.receive(source)
+    if packet[:1] == wire.READY:
+        return packet[1:], descriptors
+    step, _, detail = os.fsdecode(packet[1:]).partition("\0")
+    cause, remedy = _STEPS.get(step, _STEPS["start"])
+    raise Unavailable(f"{cause}: {detail}" if detail else cause, remedy)
+
+
+class LinuxSandbox:
+    def __init__(self, warden: socket.socket, launcher: socket.socket) -> None:
+        self._warden, self._launcher = warden, launcher
+        self._terminals = -1
+        self._observes = self._lost = False
+        self._trace = Trace()
+        self._exit: Exit | None = None
+        self._warden_is_free = trio.Lock()
+
+    async def wait_until_built(self) -> None:
+        observes, descriptors = await answer(self._launcher)
+        if not descriptors:
+            raise Unavailable("the broker is out of file descriptors", "raise `ulimit -n`")
+        self._observes, self._terminals = observes == b"\1", descriptors[0]
+
+    def start(self, command: Command) -> None:
+        self._trace, self._exit = Trace(observed=self._observes), None
+        encode = os.fsencode
+        env = {encode(name): encode(value) for name, value in command.env.items()}
+        argv = [encode(argument) for argument in command.argv]
+        descriptors = [command.stdout, command.stderr]
+        if command.stdin is not None:
+            descriptors.append(command.stdin)
+        order = (launcher.RUN, argv, encode(command.cwd), env, command.terminal)
+        try:
+            wire.order(self._launcher, order, descriptors)
+        except ConnectionError:
+            raise SandboxLost from None
+
+    async def wait(self) -> Exit:
+        while self._exit is None:
+            if self._lost:
+                raise SandboxLost
+            try:  # noqa: SIM105
+                await trio.lowlevel.wait_readable(self._launcher)
+            except trio.ClosedResourceError:
+                pass  # `trace` took the last message
+            self._receive()
+        return self._exit
+
+    def trace(self) -> Trace:
+        if self._exit is None and not self._lost:
+            self._receive()
+            if self._exit or self._lost:
+                trio.lowlevel.notify_closing(self._launcher)
+        return self._trace
+
+    def _receive(self) -> None:
+        trace = self._trace
+        for _ in range(_MAX_ATTEMPTS):
+            if self._exit or self._lost:
+                return
+            try:
+                packet = self._launcher.recv(wire.MAX_BYTES)
+            except BlockingIOError:
+                return
+            except OSError:
+                packet = b""
+            kind, body = packet[:1], packet[1:]
+            if kind == wire.EXITED and len(body) == wire.EXIT.size:
+                self._exit = Exit(*wire.EXIT.unpack(body))
+            elif kind == wire.CREATES:
+                trace.creates = True
+            elif len(trace.attempts) + len(trace.named) >= _MAX_ATTEMPTS:
+                self._lost = True
+            elif kind == wire.NAMED:
+                trace.named.add(os.fsdecode(body))
+            elif kind == wire.ATTEMPT and (call := _CALLS.get(body.partition(b"\0")[0])):
+                trace.attempts.append((call, os.fsdecode(body.partition(b"\0")[2])))
+            else:
+                self._lost = True
+
+    def signal(self, number: int, *, everyone: bool = False) -> None:
+        with contextlib.suppress(OSError):  # it is dead already, which `wait` reports
+            wire.order(self._launcher, (launcher.SIGNAL, int(number), everyone))
+
+    def open_terminal(self) -> tuple[int, int]:
+        flags = os.O_RDWR | os.O_NOCTTY | os.O_CLOEXEC
+        controller = os.open("ptmx", flags | os.O_NOFOLLOW, dir_fd=self._terminals)
+        try:
+            fcntl.ioctl(controller, _TIOCSPTLCK, bytes(4))
+            return controller, fcntl.ioctl(controller, _TIOCGPTPEER, flags)
+        except BaseException:
+            os.close(controller)
+            raise
+
+    async def tighten(self, confinement: Confinement) -> None:
+        async with self._warden_is_free:
+            try:
+                wire.order(self._launcher, (launcher.PLACES, plan.places(confinement)))
+                wire.order(self._warden, (plan.mount_steps(confinement), plan.pins(confinement)))
+            except OSError as error:
+                raise Unavailable(f"the sandbox is gone ({error.strerror})", "run again") from None
+            with trio.CancelScope(shield=True):
+                await answer(self._warden)
+
+    async def aclose(self) -> None:
+        with trio.CancelScope(shield=True, deadline=trio.current_time() + _PATIENCE):
+            async with self._warden_is_free:
+                if self._warden.fileno() < 0:
+                    return
+                with contextlib.suppress(OSError):
+                    self._warden.shutdown(socket.SHUT_WR)
+                    await trio.lowlevel.wait_readable(self._warden)
+        if self._warden.fileno() < 0:
+            return
+        self.trace()
+        self._lost = True
+        trio.lowlevel.notify_closing(self._launcher)
+        self._launcher.close()
+        self._warden.close()
+        if self._terminals >= 0:
+            os.close(self._terminals)

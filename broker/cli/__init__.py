@@ -1,0 +1,1 @@
+"""The `stockade` command. Each subcommand's module is loaded only when it is used."""

@@ -1,0 +1,26 @@
+"""The start and the end of the process."""
+
+import gc
+import os
+import sys
+
+REFUSED = 125
+
+
+def main() -> None:
+    # Most of a short run is spent importing, in which the collector has nothing to find.
+    gc.disable()
+    for standard in range(3):  # or the next descriptor opened would be taken for one of them
+        try:
+            os.fstat(standard)
+        except OSError:
+            os.open(os.devnull, os.O_RDWR)
+    from stockade.broker.cli.group import dispatch
+
+    status = dispatch(sys.argv[1:])
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:  # noqa: SIM105
+            stream.flush()
+        except OSError:
+            pass  # the reader has gone
+    os._exit(status)  # all is closed, and taking the interpreter apart is slow

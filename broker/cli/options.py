@@ -1,0 +1,72 @@
+"""The flags that choose a policy, which several subcommands share."""
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from stockade.policy.profiles import Approval, Profile
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_SHORTHANDS = {
+    "readonly": Profile.READ_ONLY,
+    "workspace_edit": Profile.WORKSPACE_EDIT,
+    "full_access": Profile.FULL_ACCESS,
+}
+_ANY_PATH = click.Path(readable=False)
+
+_OPTIONS = (
+    click.option("--cwd", type=_ANY_PATH, metavar="DIR", help="The workspace.  [default: .]"),
+    click.option("--profile", metavar="NAME", help="A built-in profile, or one of the policy's."),
+    click.option("--readonly", is_flag=True, help="The read-only profile."),
+    click.option("--workspace-edit", is_flag=True, help="The workspace-edit profile."),
+    click.option("--full-access", is_flag=True, help="The full-access profile."),
+    click.option(
+        "--approval",
+        type=click.Choice([approval.value for approval in Approval]),
+        help="Whether to ask for what is out of scope.",
+    ),
+    click.option("--read", multiple=True, type=_ANY_PATH, help="Also allow reading this."),
+    click.option("--write", multiple=True, type=_ANY_PATH, help="Also allow writing this."),
+    click.option("--allow-host", multiple=True, metavar="HOST[:PORT]", help="Allow this host."),
+    click.option("--env", multiple=True, metavar="NAME[=VALUE]", help="Pass on or set a variable."),
+    click.option("--backend", default="auto", metavar="NAME", help="auto, or one from `probe`."),
+    click.option("--timeout", type=float, metavar="SECONDS", help="Stop a command after this."),
+    click.option("--memory", metavar="SIZE", help="A command's memory limit, such as 4G."),
+    click.option("--processes", type=int, metavar="N", help="A command's limit on processes."),
+)
+
+
+def policy_options(function: F) -> F:
+    for option in reversed(_OPTIONS):
+        function = option(function)
+    return function
+
+
+def session_keywords(flags: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `open_session` that the flags stand for."""
+    profiles = {f"--{flag.replace('_', '-')}": p for flag, p in _SHORTHANDS.items() if flags[flag]}
+    if flags["profile"] is not None:
+        profiles["--profile"] = flags["profile"]
+    if len(profiles) > 1:
+        raise click.UsageError(f"{' and '.join(profiles)} conflict; choose one profile.")
+    limits = {k: flags[k] for k in ("timeout", "memory", "processes") if flags[k] is not None}
+    keywords = {
+        "workspace": "." if flags["cwd"] is None else flags["cwd"],
+        "profile": next(iter(profiles.values()), None),
+        "backend": flags["backend"],
+        "approval": flags["approval"],
+        "read": [_anchored(path) for path in flags["read"]] or None,
+        "write": [_anchored(path) for path in flags["write"]] or None,
+        "hosts": flags["allow_host"] or None,
+        "env": flags["env"] or None,
+        "limits": limits or None,
+    }
+    return {key: value for key, value in keywords.items() if value is not None}
+
+
+def _anchored(path: str) -> str:
+    """A path on the command line is where the shell would look for it."""
+    return path if not path or path.startswith(("/", "~")) else f"{os.getcwd()}/{path}"

@@ -1,0 +1,64 @@
+"""`stockade run`."""
+
+from typing import Any
+
+import click
+import trio
+
+from stockade.broker.cli import streams
+from stockade.broker.cli.entry import REFUSED
+from stockade.broker.cli.group import say
+from stockade.broker.cli.options import policy_options, session_keywords
+from stockade.broker.result import Result, Status
+from stockade.broker.session import open_session
+from stockade.policy.actions import Run
+
+_EXIT_CODES = {
+    Status.TIMEOUT: 124,
+    Status.UNAVAILABLE: REFUSED,
+    Status.INVALID: REFUSED,
+    Status.DENIED: 126,
+}
+
+
+@click.command("run", context_settings={"allow_interspersed_args": False})
+@policy_options
+@click.option("-c", "line", metavar="LINE", help="Run a shell line instead of ARGV.")
+@click.option("--json", "as_json", is_flag=True, help="Print one result, with the output in it.")
+@click.argument("argv", nargs=-1, type=click.UNPROCESSED)
+def command(argv: tuple[str, ...], line: str | None, as_json: bool, **flags: Any) -> int:
+    """Run a command in the sandbox.
+
+    Exits with the command's status, or 128+N for signal N, 124 for a timeout, 125 if Stockade
+    refused or failed, 126 if the command was denied or is not executable, 127 if it was not found.
+    """
+    if bool(argv) == (line is not None):
+        raise click.UsageError("Give either a command after `--`, or a shell line with -c.")
+    result = trio.run(_run, Run(argv if line is None else line), session_keywords(flags), as_json)
+    if as_json:
+        import json
+
+        click.echo(json.dumps(result.to_dict()))
+    else:
+        _report(result)
+    return exit_code(result)
+
+
+async def _run(action: Run, keywords: dict[str, Any], as_json: bool) -> Result:
+    async with open_session(**keywords) as session:
+        return await session._run(action, streams.wiring(stream_output=not as_json))
+
+
+def _report(result: Result) -> None:
+    for notice in result.notices:
+        say(notice)
+    if result.reason not in ("exited", "signalled"):
+        say(result.message)
+
+
+def exit_code(result: Result) -> int:
+    if result.status in _EXIT_CODES:
+        return _EXIT_CODES[result.status]
+    if result.signal:
+        return 128 + result.signal
+    return REFUSED if result.exit_code is None else result.exit_code

@@ -1,0 +1,1 @@
+"""Keeps the protections true while the workspace changes under a session."""

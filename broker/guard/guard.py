@@ -1,0 +1,246 @@
+"""Keeps a session's survey current, and tells what commands made from what the user made."""
+
+import contextlib
+import os
+from collections.abc import Callable
+
+import trio
+
+from stockade.backends.interface import Sandbox, Unavailable
+from stockade.broker.guard.janitor import Janitor
+from stockade.broker.guard.quarantine import Quarantine
+from stockade.broker.guard.sweep import Sweep
+from stockade.broker.guard.watch import WatchedDisk
+from stockade.policy import paths, survey
+from stockade.policy.confinement import Confinement, Widening
+from stockade.policy.host import Host
+from stockade.policy.model import Policy
+from stockade.policy.survey import FileState, Rule, Survey
+
+_MAX_PASSES = 3
+_POLL_SECONDS = 0.2  # without inotify
+_REST_FACTOR = 9  # surveys take at most a tenth of the time while commands run
+
+
+class Tenant:
+    """A sandbox whose command is running, or has ended and is not swept up after yet."""
+
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        confinement: Confinement,
+        widening: Widening,
+        confine: Callable[[Survey], Confinement],
+    ) -> None:
+        self.sandbox, self.confinement, self.widening = sandbox, confinement, widening
+        self.confine = confine
+        self.notices: list[str] = []
+        self.claimed: set[str] = set()
+        self.is_running = False
+        self.failure: Unavailable | None = None
+
+    @property
+    def may_have_created(self) -> bool:
+        trace = self.sandbox.trace()
+        return trace.creates or not trace.observed
+
+    async def follow(self, latest: Survey) -> None:
+        """Take on the latest protections. A sandbox that cannot is ended."""
+        confinement = self.confine(latest)
+        if confinement != self.confinement:
+            try:
+                await self.sandbox.tighten(confinement)
+            except Unavailable as error:
+                self.failure = error
+                await self.sandbox.aclose()
+            self.confinement = confinement
+
+
+class Guard:
+    def __init__(self, policy: Policy, host: Host, janitor: Janitor) -> None:
+        self._policy, self._host, self._janitor = policy, host, janitor
+        self._disk = WatchedDisk(policy.workspace)
+        self._lock = trio.Lock()
+        self._tenants: list[Tenant] = []
+        self._written: set[FileState] = set()
+        self._survey = Survey()
+        self._sweep = self._plan_sweep()
+
+    async def current(self) -> Survey:
+        if self._lock.locked() or self._disk.is_stale():
+            async with self._lock:
+                await self._settle()
+        return self._survey
+
+    async def admit(self, tenant: Tenant, surveyed: Survey) -> None:
+        """Start the command without a checkpoint after this, and always `release` it."""
+        if self._lock.locked() or surveyed is not self._survey:
+            async with self._lock:
+                await tenant.follow(self._survey)
+                if tenant.failure:
+                    raise tenant.failure
+        self._tenants.append(tenant)
+        try:
+            if tenant.widening.write:
+                self._sweep = self._plan_sweep()
+            self._janitor.record(self._sweep)
+            self._janitor.set_busy(True)
+        except BaseException:
+            self._tenants.remove(tenant)
+            raise
+        tenant.is_running = True
+
+    async def release(self, tenant: Tenant) -> None:
+        """Sweep up after a command whose whole tree is dead."""
+        tenant.is_running = False
+        if tenant.may_have_created and self._sweep.has_new_names():
+            self._disk.mark_stale()
+        if not (self._lock.locked() or self._disk.is_stale() or self._survey.is_provisional):
+            self._evict(tenant)
+            return
+        with trio.CancelScope(shield=True):
+            async with self._lock:
+                try:
+                    with contextlib.suppress(OSError):  # the tenant has its `failure`
+                        await self._settle()
+                finally:
+                    self._evict(tenant)
+
+    def _evict(self, tenant: Tenant) -> None:
+        self._tenants.remove(tenant)
+        for path in tenant.claimed:
+            self.note_written(path)
+        if tenant.widening.write:
+            self._sweep = self._plan_sweep()
+        if not self._tenants:
+            with contextlib.suppress(OSError):
+                self._janitor.set_busy(False)
+
+    def note_written(self, path: str) -> None:
+        """A dotenv file is no secret for as long as it stays as the session left it."""
+        with contextlib.suppress(OSError):
+            self._written.add(survey.file_state(os.lstat(path)))
+
+    async def keep_watch(self) -> None:
+        """React to changes while commands run."""
+        while True:
+            if self._disk.is_deaf:
+                await trio.sleep(_POLL_SECONDS)
+            else:
+                with trio.move_on_after(1):  # it may go deaf meanwhile
+                    await trio.lowlevel.wait_readable(self._disk.descriptor)
+            started = trio.current_time()
+            if self._tenants:
+                with contextlib.suppress(OSError):  # `_settle` has ended the commands
+                    await self.current()
+            elif not self._lock.locked():
+                self._disk.is_stale()  # only empties the queue
+            await trio.sleep(max(0.005, _REST_FACTOR * (trio.current_time() - started)))
+
+    async def _settle(self) -> None:
+        final = not any(tenant.is_running for tenant in self._tenants)
+        if not (self._disk.is_stale() or (final and self._survey.is_provisional)):
+            return
+        with trio.CancelScope(shield=True):
+            try:
+                await self._resurvey(final)
+            except OSError as error:
+                self._disk.invalidate()
+                for tenant in self._tenants:
+                    tenant.failure = unsurveyed(error)
+                    await tenant.sandbox.aclose()
+                raise
+            for tenant in list(self._tenants):
+                if tenant.is_running:
+                    await tenant.follow(self._survey)
+
+    async def _resurvey(self, final: bool) -> None:
+        known = self._survey.repositories if self._tenants else None
+        latest = await self._take(known)
+        for _ in range(_MAX_PASSES if self._tenants else 0):
+            # The traces are read after the disk, so they hold every call that changed it.
+            claims = self._claim_dotenvs(latest)
+            names = self._made_names(latest)
+            if not (claims or names or latest.is_provisional):
+                break
+            notices = await trio.to_thread.run_sync(self._sweep_up, names, latest.fresh, final)
+            for tenant in [t for t in self._tenants if t.may_have_created] or self._tenants:
+                tenant.notices += [notice for notice in notices if notice not in tenant.notices]
+            if claims or notices or final:
+                latest = await self._take(None if final else known)
+            if not (claims or notices):
+                break
+        # A name that commands keep making again must stay reserved, and not pass for the user's.
+        for name in self._made_names(latest) if not final else ():
+            latest.missing[name] = self._survey.missing[name]
+            latest.protected.setdefault(latest.missing[name], [Rule.HOST_SETTING])
+            latest.steps[latest.missing[name]] = self._survey.steps[latest.missing[name]]
+            self._disk.mark_stale()
+        if latest != self._survey:
+            self._survey = latest
+            self._sweep = self._plan_sweep()
+            if self._tenants:
+                self._janitor.record(self._sweep)
+
+    async def _take(self, known: frozenset[str] | None) -> Survey:
+        claimed = (path for tenant in self._tenants for path in tenant.claimed)
+        written: set[FileState | str] = {*self._written, *claimed}
+        self._disk.begin_survey()
+        return await trio.to_thread.run_sync(
+            lambda: survey.take(self._policy, self._host, self._disk, written=written, known=known)
+        )
+
+    def _claim_dotenvs(self, latest: Survey) -> bool:
+        found = False
+        for path in latest.dotenvs.keys() - self._survey.dotenvs.keys():
+            for tenant in self._tenants:
+                trace = tenant.sandbox.trace()
+                if path in trace.named or not trace.observed:
+                    tenant.claimed.add(path)
+                    found = True
+        return found
+
+    def _made_names(self, latest: Survey) -> list[str]:
+        if not any(tenant.may_have_created for tenant in self._tenants):
+            return []
+        return [
+            name
+            for name, links in self._sweep.reserved.items()
+            if (real := latest.missing.get(name)) != self._survey.missing[name]
+            or latest.steps[real] != set(links)
+        ]
+
+    def _sweep_up(self, names: list[str], fresh: tuple[str, ...], final: bool) -> list[str]:
+        quarantine = Quarantine(self._sweep.quarantine)
+        self._sweep.take_names(names, quarantine)
+        if fresh:
+            self._sweep.vet_repositories(quarantine, final=final)
+        return quarantine.notices
+
+    def _plan_sweep(self) -> Sweep:
+        policy, known = self._policy, self._survey
+        granted = {path for tenant in self._tenants for path in tenant.widening.write}
+        writable = (*policy.write, *known.write, *sorted(granted))
+        reserved = {
+            name: tuple(sorted(known.steps[real]))
+            for name, real in known.missing.items()
+            if paths.nearest(real, writable) and known.reserves(real, granted)
+        }
+        return Sweep(
+            workspace=policy.workspace,
+            writable=writable,
+            reserved=reserved,
+            repositories=tuple(sorted(known.repositories)) if policy.has_defaults else None,
+            home=self._host.home,
+            quarantine=f"{self._host.state}/quarantine",
+        )
+
+    def close(self) -> None:
+        self._disk.close()
+
+
+def unsurveyed(error: OSError) -> Unavailable:
+    return Unavailable(
+        f"the protected paths could not be checked ({error.strerror}: {error.filename})",
+        "free some disk space or file descriptors, and run again",
+    )

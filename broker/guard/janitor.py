@@ -1,0 +1,72 @@
+"""Cleans up after a broker that was killed.
+
+A shell waits on a pipe, which costs next to nothing. Only if the pipe closes before it is dismissed
+does it start Python, which sweeps the workspace and removes the session's folders.
+"""
+
+import contextlib
+import marshal
+import os
+import subprocess
+
+import msgspec
+
+from stockade.backends import interpreter
+from stockade.broker import folders
+from stockade.broker.guard.quarantine import Quarantine
+from stockade.broker.guard.sweep import Sweep
+
+
+class Janitor:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._written: Sweep | None = None
+        with contextlib.ExitStack() as undo:
+            self._busy = os.open(f"{folder}/busy", os.O_WRONLY | os.O_CREAT, 0o600)
+            undo.callback(os.close, self._busy)
+            self.set_busy(False)
+            waiting, self.lifeline = os.pipe()
+            undo.callback(os.close, self.lifeline)
+            cleaner = interpreter.command(f"{__name__}:clean_up", folder, needs=(msgspec,))
+            try:
+                self._process = subprocess.Popen(
+                    ["/bin/sh", "-c", 'read _; exec "$@"', "stockade-janitor", *cleaner],
+                    stdin=waiting,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    cwd="/",
+                    env={},
+                    start_new_session=True,
+                )
+            finally:
+                os.close(waiting)
+            undo.pop_all()
+
+    def record(self, sweep: Sweep) -> None:
+        if sweep is not self._written and sweep != self._written:
+            with open(f"{self._folder}/sweep.new", "wb") as file:
+                marshal.dump(msgspec.structs.astuple(sweep), file)
+            os.replace(f"{self._folder}/sweep.new", f"{self._folder}/sweep")
+        self._written = sweep
+
+    def set_busy(self, busy: bool) -> None:
+        """What appears while no command runs is the user's, and is not swept."""
+        os.pwrite(self._busy, b"1" if busy else b"0", 0)
+
+    def dismiss(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        os.close(self.lifeline)
+        os.close(self._busy)
+
+
+def clean_up(folder: str) -> None:
+    try:
+        with open(f"{folder}/busy", "rb") as flag, open(f"{folder}/sweep", "rb") as file:
+            if flag.read() == b"1":
+                sweep = Sweep(*marshal.load(file))
+                quarantine = Quarantine(sweep.quarantine)
+                sweep.take_names(sweep.reserved, quarantine)
+                sweep.vet_repositories(quarantine, final=True)
+    finally:
+        folders.remove_session(folder)

@@ -1,0 +1,22 @@
+"""Keeps Stockade's own nurseries out of its callers' `except` clauses."""
+
+import contextlib
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def unwrapped() -> Iterator[None]:
+    """Raise a lone exception as itself, and not in the group that a nursery puts it in."""
+    try:
+        yield
+    except BaseExceptionGroup as group:
+        error: BaseException = group
+        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+            error = error.exceptions[0]
+        if isinstance(error, BaseExceptionGroup):
+            raise
+        context = error.__context__
+        try:
+            raise error
+        finally:
+            error.__context__ = context

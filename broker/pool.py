@@ -1,0 +1,75 @@
+"""A session's backends and its warm sandboxes."""
+
+from collections.abc import Iterator, Mapping
+
+import trio
+
+from stockade.backends import registry
+from stockade.backends.interface import Backend, Protection, Sandbox, Site, Unavailable
+from stockade.policy.confinement import Confinement
+
+
+class Pool:
+    def __init__(self, choice: str, site: Site, nursery: trio.Nursery) -> None:
+        self._choice, self._site, self._nursery = choice, site, nursery
+        self._backends: dict[str, Backend] = {}
+        self._idle: list[tuple[Confinement, Sandbox, str]] = []
+        self._chosen: str | None = None
+
+    def prepare(self) -> None:
+        """Let the likely backend start its helpers while the broker does other work."""
+        if not self._backends:
+            try:  # noqa: SIM105
+                self._backend(next(self._candidates()))
+            except Unavailable:
+                pass  # `open` reports it
+
+    def take_warm(self, confinement: Confinement) -> tuple[Sandbox, str] | None:
+        """An idle sandbox and its backend's name. Those of an older Confinement are closed."""
+        while self._idle:
+            built_for, sandbox, name = self._idle.pop()
+            if built_for is confinement or built_for == confinement:
+                return sandbox, name
+            self._nursery.start_soon(sandbox.aclose)
+        return None
+
+    def keep_warm(self, confinement: Confinement, sandbox: Sandbox, name: str) -> None:
+        self._idle.append((confinement, sandbox, name))
+
+    async def open(self, confinement: Confinement) -> tuple[Sandbox, str]:
+        """A new sandbox from the first backend that can enforce all of the Confinement."""
+        refusals: dict[str, Unavailable] = {}
+        for name in self._candidates():
+            if name not in refusals:
+                try:
+                    sandbox = await self._backend(name).open(confinement)
+                except Unavailable as refusal:
+                    refusals[name] = refusal
+                else:
+                    self._chosen = name
+                    return sandbox, name
+        causes = "; ".join(f"{name}: {refusal.cause}" for name, refusal in refusals.items())
+        remedy = next(iter(refusals.values())).remedy
+        raise Unavailable(f"no backend can enforce this policy ({causes})", remedy)
+
+    def lacks(self, confinement: Confinement) -> Mapping[Protection, str]:
+        return self._backend(next(self._candidates())).lacks(confinement)
+
+    def _candidates(self) -> Iterator[str]:
+        if self._choice != "auto":
+            yield self._choice
+            return
+        if self._chosen:  # commands share a loopback only within one backend
+            yield self._chosen
+        yield from registry.names()
+
+    def _backend(self, name: str) -> Backend:
+        if name not in self._backends:
+            self._backends[name] = registry.load(name)(self._site)
+        return self._backends[name]
+
+    async def aclose(self) -> None:
+        while self._idle:
+            await self._idle.pop()[1].aclose()
+        while self._backends:
+            await self._backends.popitem()[1].aclose()

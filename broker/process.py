@@ -1,0 +1,214 @@
+"""One command in a sandbox: its streams, its deadline and its death.
+
+Its exit, the end of its output and the death of its tree are separate events. The sandbox reports
+the exit once the tree is dead, and what is then left in the pipes is all the output there is.
+"""
+
+import contextlib
+import fcntl
+import math
+import os
+import signal
+import struct
+import termios
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Literal
+
+import trio
+from msgspec import Struct
+
+from stockade.backends.interface import Command, Exit, Sandbox, SandboxLost
+from stockade.broker.nurseries import unwrapped
+from stockade.broker.result import Status
+
+Stream = Literal["stdout", "stderr"]
+Sink = Callable[[Stream, bytes], Awaitable[None] | None]
+
+_QUICK = 0.003  # most commands end this soon, and never need a task to read their output
+_GRACE = 0.3  # from SIGTERM to SIGKILL: enough for git to remove its locks
+_CHUNK = 1 << 16
+_MAX_LEFT_IN_PIPE = 1 << 20
+
+
+class Wiring(Struct, frozen=True):
+    """How a command is connected. `attend` runs beside it, and is cancelled when it ends."""
+
+    sink: Sink | None = None
+    """Gets output as it comes. BrokenPipeError from it closes that stream."""
+    attend: Callable[["Process"], Awaitable[None]] | None = None
+    has_stdin: bool = False
+    merged: bool = False
+    """Whether stderr goes to stdout, which keeps their order."""
+    terminal: tuple[int, int] | None = None
+    """The rows and columns of a terminal of its own, which takes the place of the pipes."""
+
+
+class Stop(Struct, frozen=True):
+    """Why the broker ended a command."""
+
+    status: Status
+    reason: str
+    message: str
+
+
+class Process:
+    def __init__(self, sandbox: Sandbox, wiring: Wiring, keep: Sink) -> None:
+        self._sandbox, self._wiring, self._keep = sandbox, wiring, keep
+        self._outputs: dict[Stream, int] = {}
+        self._stdin: trio.lowlevel.FdStream | None = None
+        self._terminal: int | None = None
+        self._running = trio.CancelScope()
+        self._is_over = False
+        self.stopped: Stop | None = None
+        self.exit: Exit | None = None
+        """None at the end if the sandbox was lost."""
+
+    def start(self, argv: Sequence[str], cwd: str, env: Mapping[str, str]) -> None:
+        """Always follow this with `supervise`, unless it raises."""
+        wiring, theirs, stdin = self._wiring, list[int](), None
+        try:
+            if wiring.terminal:
+                self._outputs["stdout"], self._terminal = self._sandbox.open_terminal()
+                stdin = stdout = stderr = self._terminal
+                self._stdin = trio.lowlevel.FdStream(os.dup(self._outputs["stdout"]))
+                self.resize(*wiring.terminal)
+            else:
+                stdout = stderr = self._pipe("stdout", theirs)
+                if not wiring.merged:
+                    stderr = self._pipe("stderr", theirs)
+                if wiring.has_stdin:
+                    stdin, ours = os.pipe()
+                    theirs.append(stdin)
+                    self._stdin = trio.lowlevel.FdStream(ours)
+            terminal = wiring.terminal is not None
+            self._sandbox.start(Command(argv, cwd, env, stdin, stdout, stderr, terminal))
+        except BaseException:
+            self._close()
+            raise
+        finally:
+            for descriptor in theirs:
+                os.close(descriptor)
+        for descriptor in self._outputs.values():
+            os.set_blocking(descriptor, False)
+
+    def _pipe(self, stream: Stream, theirs: list[int]) -> int:
+        self._outputs[stream], end = os.pipe()
+        theirs.append(end)
+        return end
+
+    async def supervise(self, timeout: float | None) -> None:
+        """Return, or be cancelled, only once the whole tree is dead."""
+        now = trio.current_time()
+        deadline = now + timeout if timeout else math.inf
+        try:
+            if self._wiring.attend is None:
+                with trio.CancelScope(deadline=min(now + _QUICK, deadline)):
+                    await self._wait()
+            if self._is_over:
+                for stream in tuple(self._outputs):
+                    await self._pump(stream)
+                return
+            with unwrapped():
+                async with trio.open_nursery() as pumps:
+                    for stream in self._outputs:
+                        pumps.start_soon(self._pump, stream)
+                    await self._attend_until(deadline, timeout)
+                    for descriptor in self._outputs.values():
+                        trio.lowlevel.notify_closing(descriptor)  # wakes its pump
+        finally:
+            if not self._is_over:
+                await self._end(signal.SIGKILL)
+            self._close()
+
+    async def _attend_until(self, deadline: float, timeout: float | None) -> None:
+        async with trio.open_nursery() as attendants:
+            if self._wiring.attend:
+                attendants.start_soon(self._wiring.attend, self)
+            self._running.deadline = deadline
+            with self._running:
+                await self._wait()
+            if not self._is_over:
+                late = f"The command was stopped after {timeout or 0:g} s; allow it more time."
+                self.stopped = self.stopped or Stop(Status.TIMEOUT, "timeout", late)
+                await self._end(signal.SIGTERM, signal.SIGKILL)
+            attendants.cancel_scope.cancel()
+
+    async def _wait(self) -> None:
+        try:
+            self.exit = await self._sandbox.wait()
+        except SandboxLost:
+            await self._sandbox.aclose()
+        self._is_over = True
+
+    async def _end(self, *signals: int) -> None:
+        for number in signals:
+            self._sandbox.signal(number, everyone=True)
+            with trio.move_on_after(_GRACE, shield=True):
+                await self._wait()
+                return
+        await self._sandbox.aclose()
+        self._is_over = True
+
+    async def _pump(self, stream: Stream) -> None:
+        descriptor, sink, left = self._outputs[stream], self._wiring.sink, _MAX_LEFT_IN_PIPE
+        while left > 0:  # another of the session's commands may have been handed the pipe
+            try:
+                data = os.read(descriptor, _CHUNK)
+            except BlockingIOError:
+                if self._is_over:
+                    return
+                with contextlib.suppress(trio.ClosedResourceError):
+                    await trio.lowlevel.wait_readable(descriptor)
+                continue
+            if not data:
+                return
+            self._keep(stream, data)
+            try:
+                if (
+                    sink
+                    and (pending := sink(stream, data)) is not None
+                    and hasattr(pending, "__await__")
+                ):
+                    await pending
+            except BrokenPipeError:
+                os.close(self._outputs.pop(stream))
+                return
+            if self._is_over:
+                left -= len(data)
+            else:
+                await trio.lowlevel.checkpoint()
+
+    def _close(self) -> None:
+        while self._outputs:
+            os.close(self._outputs.popitem()[1])
+        if self._terminal is not None:
+            os.close(self._terminal)
+            self._terminal = None
+        self.close_stdin()
+
+    def stop(self, why: Stop) -> None:
+        if not self._is_over:
+            self.stopped = self.stopped or why
+            self._running.cancel()
+
+    def signal(self, number: int) -> None:
+        if not self._is_over:
+            self._sandbox.signal(number)
+
+    async def write(self, data: bytes) -> bool:
+        """Send input. False means that the command reads no more."""
+        try:
+            if self._stdin:
+                await self._stdin.send_all(data)
+        except (trio.BrokenResourceError, trio.ClosedResourceError):
+            return False
+        return self._stdin is not None
+
+    def close_stdin(self) -> None:
+        if self._stdin:
+            self._stdin.close()
+            self._stdin = None
+
+    def resize(self, rows: int, columns: int) -> None:
+        if self._terminal is not None:
+            fcntl.ioctl(self._terminal, termios.TIOCSWINSZ, struct.pack("HH4x", rows, columns))

@@ -1,0 +1,97 @@
+"""The tables behind every profile but `full-access`. A relative path is in the home folder."""
+
+SYSTEM_ROOTS = (
+    *("/usr", "/etc", "/opt", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"),
+    *("/nix", "/gnu", "/snap", "/run/current-system", "/home/linuxbrew/.linuxbrew"),
+    # What package managers and font libraries read to answer a query.
+    *("/var/lib/dpkg", "/var/lib/rpm", "/var/cache/fontconfig"),
+    # Runtimes size their thread pools and heaps from these.
+    *("/sys/devices/system/cpu", "/sys/devices/system/node", "/sys/fs/cgroup"),
+    "/sys/kernel/mm/transparent_hugepage",
+    # macOS
+    *("/System/Library", "/System/Cryptexes", "/Library/Apple", "/Library/Developer"),
+    *("/Library/Frameworks", "/Library/Java", "/Applications/Xcode.app"),
+    *("/private/var/db/timezone", "/private/var/db/dyld", "/private/var/select"),
+)
+
+# Only the part of each tool's folder that holds programs, where it keeps tokens beside them.
+TOOLCHAINS = (
+    *(".pyenv", ".local/lib", ".local/pipx", ".local/share/pipx"),
+    *(".local/share/uv/python", ".local/share/uv/tools"),
+    *("miniconda3", "anaconda3", "miniforge3", "mambaforge", "micromamba", ".conda/envs"),
+    *(".rustup", ".cargo/bin"),
+    *(".nvm", ".volta", ".local/share/fnm", ".bun/bin", ".deno/bin", ".npm-global/lib"),
+    *("go/bin", "sdk", ".sdkman/candidates", ".rbenv", ".asdf", ".local/share/mise"),
+    *(".linuxbrew", ".nix-profile"),
+)
+
+# Variables that name a toolchain folder or a certificate bundle. They are passed on too.
+ROOT_VARIABLES = (
+    *("PYENV_ROOT", "CONDA_PREFIX", "RUSTUP_HOME", "NVM_DIR", "GOROOT", "JAVA_HOME"),
+    *("HOMEBREW_PREFIX", "SSL_CERT_FILE", "SSL_CERT_DIR", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO"),
+    *("REQUESTS_CA_BUNDLE", "PIP_CERT", "NODE_EXTRA_CA_CERTS", "CARGO_HTTP_CAINFO"),
+)
+
+PASSED_VARIABLES = (
+    *("PATH", "USER", "LOGNAME", "SHELL", "TZ", "LANG", "LANGUAGE", "LC_ALL", "LC_CTYPE"),
+    *("LC_COLLATE", "LC_MESSAGES", "LC_NUMERIC", "LC_TIME", "TERM", "COLORTERM", "NO_COLOR"),
+    *("VIRTUAL_ENV", "PYENV_VERSION", "RUSTUP_TOOLCHAIN"),
+    *ROOT_VARIABLES,
+)
+
+# Tools that keep their downloads outside ~/.cache, and the folder of the cache that each gets.
+CACHE_VARIABLES = {
+    "CARGO_HOME": "cargo",
+    "GOMODCACHE": "go-mod",
+    "GRADLE_USER_HOME": "gradle",
+    "npm_config_cache": "npm",
+}
+
+CREDENTIALS = (
+    *(".ssh", ".gnupg", ".password-store", ".local/share/keyrings", "Library/Keychains"),
+    # Clouds and clusters
+    *(".aws", ".azure", ".config/gcloud", ".kube", ".oci", ".vault-token"),
+    *(".terraformrc", ".terraform.d/credentials.tfrc.json"),
+    # Registries
+    *(".npmrc", ".yarnrc.yml", ".pypirc", ".docker/config.json", ".gem/credentials"),
+    *(".cargo/credentials", ".cargo/credentials.toml", ".local/share/uv/credentials"),
+    *(".m2/settings.xml", ".gradle/gradle.properties", ".cache/huggingface/token", ".condarc"),
+    # Git and its hosts
+    *(".git-credentials", ".config/git/credentials", ".netrc", ".config/gh", ".config/glab-cli"),
+    # Agents
+    *(".codex/auth.json", ".claude/.credentials.json"),
+    # The system's, which root could read as their owner
+    *("/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow-", "/etc/security/opasswd"),
+    *("/etc/ssl/private", "/etc/pki/tls/private", "/etc/letsencrypt", "/etc/krb5.keytab"),
+    *("/etc/apt/auth.conf", "/etc/apt/auth.conf.d", "/etc/wireguard", "/etc/kubernetes"),
+    *("/etc/NetworkManager/system-connections", "/etc/docker/key.json", "/etc/master.passwd"),
+    *(f"/etc/ssh/ssh_host_{kind}_key" for kind in ("rsa", "dsa", "ecdsa", "ed25519")),
+)
+
+# Files that hold a token when they lie in the folder that a variable names.
+CREDENTIALS_BY_VARIABLE = {
+    "CARGO_HOME": ("credentials", "credentials.toml"),
+    "CONDA_PREFIX": (".condarc",),
+    "XDG_CONFIG_HOME": ("git/credentials", "gh", "gcloud"),
+}
+
+WORKSPACE_POLICY = ".stockade.toml"
+
+# In the workspace: settings from which an editor, a shell or an agent starts programs on the host.
+HOST_SETTINGS = (
+    WORKSPACE_POLICY,
+    *(".vscode/tasks.json", ".mcp.json", ".cursor/mcp.json", ".envrc", ".codex"),
+    *(".claude/settings.json", ".claude/settings.local.json"),
+)
+
+DOTENV_DEPTH = 5
+"""A dotenv file is hidden in the workspace's root and down to this many folders below it."""
+
+# Folders of other people's code, which are large and hold none of the user's secrets.
+DOTENV_SKIPPED = frozenset({".git", "node_modules", "site-packages", "__pycache__"})
+
+
+def is_dotenv(name: str) -> bool:
+    return name == ".env" or (
+        name.startswith(".env.") and not name.endswith((".example", ".sample", ".template"))
+    )

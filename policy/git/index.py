@@ -1,0 +1,78 @@
+"""The two questions asked of git's index: which paths are gitlinks, and is this content in it."""
+
+import hashlib
+import os
+import struct
+from collections.abc import Iterator
+
+from stockade.policy import paths
+
+_MAX_BYTES = 1 << 30
+_MODE_AT, _OBJECT_AT = 24, 40
+_GITLINK = 0o160000
+_HASH_SIZES = {"sha1": 20, "sha256": 32}
+
+
+class Index:
+    """An index, with the shared part if it is split. Damage reads as fewer entries."""
+
+    def __init__(self, git_dir: str) -> None:
+        main = paths.read_regular(f"{git_dir}/index", _MAX_BYTES) or b""
+        self._parts = [main]
+        position = len(main)
+        while (position := main.rfind(b"link", 0, position)) >= 0:
+            if main[position + 4 : position + 5] != b"\0":  # a name, not an extension's length
+                continue
+            for size in _HASH_SIZES.values():
+                name = f"{git_dir}/sharedindex.{main[position + 8 : position + 8 + size].hex()}"
+                if shared := paths.read_regular(name, _MAX_BYTES):
+                    self._parts.append(shared)
+
+    def holds(self, content: bytes) -> bool:
+        blob = b"blob %d\0%s" % (len(content), content)
+        digests = [hashlib.new(name, blob).digest() for name in _HASH_SIZES]
+        return any(digest in part for digest in digests for part in self._parts)
+
+    def gitlinks(self) -> set[str]:
+        """Both object formats are tried, since it is a command that may have written the file."""
+        found: set[bytes] = set()
+        for size in _HASH_SIZES.values():
+            entries = [entry for part in self._parts for entry in _entries(part, size)]
+            links = {name for name, mode in entries if mode & 0o170000 == _GITLINK}
+            # A split index changes a shared entry's mode without repeating its name.
+            found |= {name for name, _ in entries} if b"" in links else links
+        return {os.fsdecode(name) for name in found if name and b"\0" not in name}
+
+
+def _entries(data: bytes, hash_size: int) -> Iterator[tuple[bytes, int]]:
+    if len(data) < 12 or not data.startswith(b"DIRC"):
+        return
+    version, count = struct.unpack_from(">II", data, 4)
+    head = struct.Struct(f">{_MODE_AT}xI{_OBJECT_AT - _MODE_AT - 4 + hash_size}xH")
+    start, name = 12, b""
+    try:
+        for _ in range(count):
+            mode, flags = head.unpack_from(data, start)
+            at = start + head.size + (2 if flags & 0x4000 else 0)
+            prefix = b""
+            if version == 4:
+                dropped, at = _varint(data, at)
+                prefix = name[: max(len(name) - dropped, 0)]
+            length = flags & 0xFFF
+            end = data.index(b"\0", at) if length == 0xFFF else at + length - len(prefix)
+            if end < at:
+                return
+            name = prefix + data[at:end]
+            yield name.partition(b"\0")[0], mode
+            start = end + 1 if version == 4 else start + ((end - start + 8) & ~7)
+    except (struct.error, ValueError, IndexError):
+        return
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    value = -1
+    for position in range(at, at + 10):
+        value = ((value + 1) << 7) | (data[position] & 0x7F)
+        if not data[position] & 0x80:
+            return value, position + 1
+    raise ValueError("the number is too long")

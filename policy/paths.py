@@ -1,0 +1,127 @@
+"""Canonical paths: resolving them, comparing them, and opening them without a race."""
+
+import errno
+import os
+import stat
+from collections.abc import Container, Iterator
+
+from msgspec import Struct
+
+_MAX_LINKS = 40  # the kernel's own limit
+_SEARCH = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+class Trail(Struct, frozen=True):
+    """How a path resolves. Whoever can replace one of `steps` can change `real`."""
+
+    real: str
+    steps: tuple[str, ...]
+    links: tuple[tuple[str, str], ...]
+    exists: bool
+    closed: str | None = None
+    """A folder on the way that could not be searched, so that the rest is unknown."""
+
+
+def resolve(path: str) -> Trail:
+    """Follow an absolute path. What does not exist yet hangs off its nearest existing ancestor."""
+    pending = path.split("/")[::-1]
+    here, exists, closed = "", True, None
+    steps: list[str] = []
+    links: list[tuple[str, str]] = []
+    while pending:
+        name = pending.pop()
+        if name in ("", "."):
+            continue
+        if name == "..":
+            here = here.rpartition("/")[0]
+            continue
+        step = f"{here}/{name}"
+        try:
+            target = os.readlink(step)
+        except OSError as error:
+            if error.errno == errno.EINVAL:
+                steps.append(step)
+            else:
+                exists = False
+                if error.errno == errno.EACCES and closed is None:
+                    closed = here or "/"
+            here = step
+            continue
+        if len(links) == _MAX_LINKS:
+            return Trail(step, tuple(steps), tuple(links), exists=False)
+        steps.append(step)
+        links.append((step, target))
+        pending += target.split("/")[::-1]
+        if target.startswith("/"):
+            here = ""
+    return Trail(here or "/", tuple(steps), tuple(links), exists, closed)
+
+
+def canonical(path: str) -> str:
+    return resolve(path).real
+
+
+def absolute(path: str, base: str, home: str) -> str:
+    """Anchor a path as a person wrote it. `..` stays, since only the disk knows where it leads."""
+    if path == "~" or path.startswith("~/"):
+        return home + path[1:]
+    return os.path.join(base, path)
+
+
+def within(path: str, root: str) -> bool:
+    """Whether canonical `path` is `root` or lies beneath it, by whole components."""
+    return path == root or root == "/" or path.startswith(root + "/")
+
+
+def lineage(path: str) -> Iterator[str]:
+    """A canonical path, then each of its ancestors up to `/`."""
+    while len(path) > 1:
+        yield path
+        path = path.rpartition("/")[0]
+    yield "/"
+
+
+def nearest(path: str, roots: Container[str]) -> str | None:
+    """The deepest of `roots` that holds `path`."""
+    while len(path) > 1:
+        if path in roots:
+            return path
+        path = path.rpartition("/")[0]
+    return "/" if "/" in roots else None
+
+
+def open_folder(path: str, *, create: bool = False) -> int:
+    """Open a canonical folder one component at a time. A link swapped in on the way fails."""
+    folder = os.open("/", _SEARCH)
+    for name in filter(None, path.split("/")):
+        try:
+            folder_below = _enter(folder, name, create)
+        finally:
+            os.close(folder)
+        folder = folder_below
+    return folder
+
+
+def _enter(folder: int, name: str, create: bool) -> int:
+    try:
+        return os.open(name, _SEARCH, dir_fd=folder)
+    except FileNotFoundError:
+        if not create:
+            raise
+    try:
+        os.mkdir(name, dir_fd=folder)
+    except FileExistsError:
+        return _enter(folder, name, create=False)
+    return _enter(folder, name, create=False)
+
+
+def read_regular(path: str, limit: int, dir_fd: int | None = None) -> bytes | None:
+    """A regular file's content, or None if it is missing, unreadable, special or over `limit`."""
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK, dir_fd=dir_fd), "rb") as file:
+            status = os.fstat(file.fileno())
+            if stat.S_ISREG(status.st_mode) and status.st_size <= limit:
+                return file.read(status.st_size)
+    except OSError:
+        pass
+    return None

@@ -1,0 +1,269 @@
+"""Finds the paths that a policy protects, as the disk is now."""
+
+import os
+import stat
+from collections.abc import Callable, Container, Iterator
+from enum import StrEnum
+
+from msgspec import Struct
+
+from stockade.policy import defaults, paths
+from stockade.policy.disk import Disk
+from stockade.policy.git.layout import Layout
+from stockade.policy.host import Host
+from stockade.policy.model import Policy
+from stockade.policy.patterns import Pattern
+
+_MAX_DOTENV_BYTES = 1 << 20
+
+FileState = tuple[int, int, int, int]
+
+
+class Rule(StrEnum):
+    """Why a path is protected. Where two apply, the earlier one is kept."""
+
+    STOCKADE = "stockade"
+    DENY = "deny"
+    HIDE = "hide"
+    CREDENTIAL = "credential"
+    DOTENV = "dotenv"
+    UNLISTABLE = "unlistable"
+    READ_ONLY = "read_only"
+    POLICY_FILE = "policy_file"
+    GIT = "git"
+    HOST_SETTING = "host_setting"
+
+
+HIDING = frozenset(
+    {Rule.STOCKADE, Rule.DENY, Rule.HIDE, Rule.CREDENTIAL, Rule.DOTENV, Rule.UNLISTABLE}
+)
+HARD = frozenset({Rule.STOCKADE, Rule.DENY, Rule.READ_ONLY, Rule.POLICY_FILE})
+"""No approval lifts these."""
+
+
+class Survey(Struct):
+    protected: dict[str, list[Rule]] = {}
+    """By canonical path, whether or not it exists."""
+    missing: dict[str, str] = {}
+    """The protected names that do not exist, as they are spelled, with their canonical paths."""
+    steps: dict[str, set[str]] = {}
+    """For each protected path, the folders and links on the way to it."""
+    read: tuple[str, ...] = ()
+    write: tuple[str, ...] = ()
+    """With `read`, the repository's data where it lies outside the workspace."""
+    repositories: frozenset[str] = frozenset()
+    fresh: tuple[str, ...] = ()
+    """Repositories that a running command may have made. They are not protected yet."""
+    dotenvs: dict[str, FileState] = {}
+    """The hidden ones."""
+    stamp: int = 0
+    """Changes when something protected is replaced."""
+    is_provisional: bool = False
+    """Whether something was left unprotected because commands were running."""
+
+    def reserves(self, path: str, granted: Container[str]) -> bool:
+        """Whether a missing protected path may not be created, given grants to write."""
+        lifted = paths.nearest(path, granted) == path
+        return any(r in HARD or not (lifted or r is Rule.HIDE) for r in self.protected[path])
+
+
+def file_state(status: os.stat_result) -> FileState:
+    return (status.st_dev, status.st_ino, status.st_mtime_ns, status.st_size)
+
+
+def take(
+    policy: Policy,
+    host: Host,
+    disk: Disk,
+    *,
+    written: Container[FileState | str] = (),
+    known: Container[str] | None = None,
+) -> Survey:
+    """Survey the disk.
+
+    `written` are the dotenv files that the session wrote, by state, or by path
+    while it may still be writing. While commands run, `known` are the
+    repositories from before they started.
+    """
+    return _Surveyor(policy, disk).take(host, written, known)
+
+
+def covers_dotenv(policy: Policy, path: str) -> bool:
+    """Whether a regular file at this canonical path is hidden, unless it is no secret."""
+    if not policy.has_defaults or not paths.within(path, policy.workspace):
+        return False
+    *folders, name = path[len(policy.workspace) + 1 :].split("/")
+    return (
+        defaults.is_dotenv(name)
+        and len(folders) <= defaults.DOTENV_DEPTH
+        and defaults.DOTENV_SKIPPED.isdisjoint(folders)
+    )
+
+
+class _Surveyor:
+    def __init__(self, policy: Policy, disk: Disk) -> None:
+        self._policy, self._disk = policy, disk
+        self._survey = Survey()
+        self._identities: list[tuple[str, int, int]] = []
+        self._granted = frozenset(policy.read + policy.system)
+        self._unlistable: list[str] = []
+
+    def take(
+        self, host: Host, written: Container[FileState | str], known: Container[str] | None
+    ) -> Survey:
+        policy, survey = self._policy, self._survey
+        for root in {policy.workspace, *policy.read, *policy.write}:
+            self._disk.depend(root)
+            self._identify(root, by_change=False)
+        for folder in policy.own:
+            self._protect(folder, Rule.STOCKADE)
+        globs = []
+        for rule, group in (
+            (Rule.DENY, policy.deny),
+            (Rule.HIDE, policy.hide),
+            (Rule.READ_ONLY, policy.read_only),
+        ):
+            globs += [(rule, pattern) for pattern in group if pattern.glob]
+            for pattern in group:
+                if not pattern.glob:
+                    self._protect(pattern.spelled, rule)
+                    self._protect(pattern.base, rule)
+        found = list(self._search([pattern for _, pattern in globs]))
+        for path in found:
+            for rule, pattern in globs:
+                if pattern.regex.match(path):
+                    self._protect(path, rule)
+        if policy.has_defaults:
+            for path in host.credentials():
+                self._protect(path, Rule.CREDENTIAL)
+            for name in defaults.HOST_SETTINGS:
+                self._protect(f"{policy.workspace}/{name}", Rule.HOST_SETTING)
+            layout = self._protect_git(host, known)
+            for path in found:
+                if covers_dotenv(policy, path):
+                    self._protect_dotenv(path, layout, written)
+        # A secret could be put out of the search's sight with chmod, and fetched later. A running
+        # command closes its own new folders for good reasons, and has to be able to open them.
+        for folder in self._unlistable if known is None else ():
+            self._protect(folder, Rule.UNLISTABLE)
+        survey.is_provisional = known is not None and bool(survey.fresh or self._unlistable)
+        survey.stamp = hash((self._disk.generation, *sorted(self._identities)))
+        return survey
+
+    def _protect(self, spelled: str, rule: Rule) -> None:
+        trail = paths.resolve(spelled)
+        for path in {trail.real, *trail.steps} if trail.links or ".." in spelled else (spelled,):
+            self._disk.depend(path)
+        real = trail.real
+        if trail.closed and _could_enter(trail.closed):
+            real = trail.closed
+        elif not trail.exists:
+            self._survey.missing[spelled] = real
+        rules = self._survey.protected.setdefault(real, [])
+        if rule not in rules:
+            rules.append(rule)
+            rules.sort(key=list(Rule).index)
+        steps = self._survey.steps.setdefault(real, set())
+        if spelled in self._survey.missing:  # its folders are free to go
+            steps.update(link for link, _ in trail.links)
+        else:
+            steps.update(trail.steps)
+            if paths.nearest(real, self._granted) or rule is Rule.GIT:
+                self._identify(real, by_change=rule is not Rule.STOCKADE)
+        for link, _ in trail.links:
+            self._identify(link, by_change=True)
+
+    def _identify(self, path: str, *, by_change: bool) -> None:
+        """An inode's number is soon used again, so its change time goes in where that is quiet."""
+        try:
+            status = os.lstat(path)
+        except OSError:
+            return
+        self._identities.append((path, status.st_ino, status.st_ctime_ns if by_change else 0))
+
+    def _protect_git(self, host: Host, known: Container[str] | None) -> Layout:
+        policy, survey = self._policy, self._survey
+        layout = Layout(policy.workspace, policy.write, host.home, host.git_configs, self._disk)
+        if layout.data and not paths.nearest(layout.data, policy.write):
+            survey.read = (layout.data,)
+            if layout.data_is_writable and policy.write:
+                survey.write = (layout.data,)
+        trusted = list(layout.user_files)
+        fresh = [p for p in layout.repositories if known is not None and p not in known]
+        for repository in layout.repositories.values():
+            if repository.path not in fresh:
+                trusted += repository.trusted
+        if known is None:
+            trusted += layout.closed
+        else:
+            fresh += layout.closed
+        for path in trusted:
+            self._protect(path, Rule.GIT)
+        survey.repositories = frozenset(layout.repositories).difference(fresh)
+        survey.fresh = tuple(fresh)
+        return layout
+
+    def _protect_dotenv(
+        self, path: str, layout: Layout, written: Container[FileState | str]
+    ) -> None:
+        self._disk.depend(path, content=True)
+        try:
+            status = os.lstat(path)
+        except PermissionError:
+            self._unlistable.append(os.path.dirname(path))
+            return
+        except OSError:
+            return
+        if not stat.S_ISREG(status.st_mode) or path in written or file_state(status) in written:
+            return
+        content = paths.read_regular(path, _MAX_DOTENV_BYTES)
+        if content is None or not layout.in_index(path, content):
+            self._survey.dotenvs[path] = file_state(status)
+            self._protect(path, Rule.DOTENV)
+
+    def _search(self, globs: list[Pattern]) -> Iterator[str]:
+        """Every path that may be a dotenv file or match a glob."""
+        workspace = self._policy.workspace
+        wanted = _wanted(globs)
+        searches = [(p.base, p.depth, frozenset[str]()) for p in globs]
+        if self._policy.has_defaults:
+            searches.append((workspace, defaults.DOTENV_DEPTH, defaults.DOTENV_SKIPPED))
+        found: set[str] = set()
+        for base, depth, skipped in dict.fromkeys(searches):
+            self._disk.depend(base)
+            pending = [(base, 0)]
+            while pending:
+                folder, level = pending.pop()
+                if not HIDING.isdisjoint(HARD.intersection(self._survey.protected.get(folder, ()))):
+                    continue
+                try:
+                    listing = self._disk.search(folder, wanted)
+                except PermissionError:
+                    if _could_enter(folder):
+                        self._unlistable.append(folder)
+                    continue
+                except (FileNotFoundError, NotADirectoryError):
+                    continue
+                prefix = folder.rstrip("/") + "/"
+                if listing.names:
+                    found.update(prefix + name for name in listing.names)
+                if depth is None or level < depth:
+                    pending += [
+                        (prefix + n, level + 1) for n in listing.folders if n not in skipped
+                    ]
+        return iter(sorted(found))
+
+
+def _wanted(globs: list[Pattern]) -> Callable[[str], bool]:
+    matchers = [pattern.regex.match for pattern in globs]
+    if not matchers:
+        return lambda path: "/.env" in path
+    return lambda path: "/.env" in path or any(match(path) for match in matchers)
+
+
+def _could_enter(folder: str) -> bool:
+    """Whether a command could get into a closed folder, by a name it knows or with chmod."""
+    try:
+        return os.lstat(folder).st_uid == os.getuid() or os.access(folder, os.X_OK)
+    except OSError:
+        return False
