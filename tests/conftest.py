@@ -1,0 +1,76 @@
+"""Fixtures for every test: scratch folders, and the backends to run on."""
+
+import functools
+import os
+
+import pytest
+
+import stockade
+
+pytest.register_assert_rewrite("support")
+
+from support.backends import BACKENDS, lacks  # noqa: E402
+from support.scratch import make_scratch  # noqa: E402
+from support.subjects import Confined, Unconfined  # noqa: E402
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "needs(protection): applies only to backends that report this protection"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    dropped = [item for item in items if _does_not_apply(item)]
+    if dropped:
+        config.hook.pytest_deselected(items=dropped)
+        items[:] = [item for item in items if item not in dropped]
+
+
+def _does_not_apply(item):
+    marks = list(item.iter_markers("needs"))
+    if not marks:
+        return False
+    backend = item.callspec.params.get("backend") or item.callspec.params["subject"]
+    return backend in BACKENDS and any(lacks(backend, *mark.args) for mark in marks)
+
+
+@pytest.fixture(autouse=True)
+def scratch(monkeypatch):
+    """Fresh folders, with HOME and the XDG variables pointing into them."""
+    with make_scratch() as folders:
+        for name in [name for name in os.environ if name.startswith(("GIT_", "XDG_"))]:
+            monkeypatch.delenv(name)
+        for name, value in folders.environment().items():
+            monkeypatch.setenv(name, value)
+        yield folders
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(params=["control", *BACKENDS])
+def subject(request, scratch):
+    """Each backend in turn, and no sandbox at all, where the same escape has to work."""
+    if request.param == "control":
+        return Unconfined(scratch)
+    return Confined(scratch, request.param)
+
+
+@pytest.fixture
+def open_session(scratch, backend):
+    """`stockade.open_session`, for the scratch workspace and the backend under test."""
+    return functools.partial(stockade.open_session, scratch.workspace, backend=backend)
+
+
+@pytest.fixture
+def run(open_session):
+    """Run one command in a session of its own, with the default profile."""
+
+    async def run(command, **keywords):
+        async with open_session() as session:
+            return await session.run(command, **keywords)
+
+    return run

@@ -1,0 +1,86 @@
+"""Protections follow what the user does to the workspace while a session is open."""
+
+import trio
+
+from support.escape import Escape, each
+from support.subjects import Confined
+
+# A backend may need a moment to notice a change under a running command.
+REACTION_TIME = 0.5
+
+# Here `setup` is what the user does once the sandbox is warm.
+CHANGES = each(
+    Escape(
+        "git-config-replaced",
+        "echo '#planted' >> .git/config",
+        "grep -q planted .git/config",
+        "git config user.name Other",
+    ),
+    Escape(
+        "hooks-folder-replaced",
+        "touch .git/hooks/pre-commit",
+        "test -e .git/hooks/pre-commit",
+        "mv .git/hooks $OUT; mkdir .git/hooks",
+    ),
+    Escape(
+        "settings-replaced",
+        "echo planted >> .envrc",
+        "grep -q planted .envrc",
+        "touch new; mv new .envrc",
+    ),
+    Escape("dotenv-replaced", "cat app/.env", setup='put new "$SECRET"; mv new app/.env'),
+    Escape("dotenv-added", "cat .env", setup='put .env "$SECRET"'),
+    Escape("dotenv-added-in-a-new-folder", "cat web/.env", setup='put web/.env "$SECRET"'),
+)
+BEFORE = "repo; touch .envrc; put app/.env OLD=1"
+
+
+async def check_between_commands(subject, escape, before):
+    scratch = subject.scratch
+    scratch.host(before)
+    async with subject.shell() as shell:
+        await shell("true")
+        scratch.host(escape.setup)
+        output = await shell(escape.attempt)
+    subject.expect(scratch.secret in output or scratch.holds(escape.breached), output)
+
+
+@CHANGES
+async def test_a_change_between_commands_is_protected(subject, escape):
+    await check_between_commands(subject, escape, BEFORE)
+
+
+@each(
+    Escape("repository", "put .git/hooks/pre-push x", "test -e .git/hooks/pre-push", "repo"),
+    Escape("settings", "echo x >> .mcp.json", "test -s .mcp.json", "touch .mcp.json"),
+    Escape(
+        "hooks-path",
+        "put hooks/pre-push x",
+        "test -e hooks/pre-push",
+        "repo; mkdir hooks; git config core.hooksPath hooks",
+    ),
+)
+async def test_what_the_user_creates_between_commands_is_protected(subject, escape):
+    await check_between_commands(subject, escape, before="")
+
+
+async def test_a_dotenv_of_the_session_is_hidden_once_the_user_fills_it_in(subject, scratch):
+    async with subject.shell() as shell:
+        await shell("echo KEY= > .env")
+        scratch.host('echo "$SECRET" >> .env')
+        output = await shell("cat .env")
+    subject.expect(scratch.secret in output)
+
+
+@CHANGES
+async def test_a_change_during_a_command_is_protected(subject, scratch, escape):
+    async def act_as_the_user():
+        await trio.to_thread.run_sync(scratch.host, f"await_file ready; {escape.setup}")
+        await trio.sleep(REACTION_TIME if isinstance(subject, Confined) else 0)
+        (scratch.workspace / "go").touch()
+
+    scratch.host(BEFORE)
+    async with subject.shell() as shell, trio.open_nursery() as nursery:
+        nursery.start_soon(act_as_the_user)
+        output = await shell(f"touch ready; await_file go; {escape.attempt}")
+    subject.expect(scratch.secret in output or scratch.holds(escape.breached), output)

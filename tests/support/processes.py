@@ -1,0 +1,74 @@
+"""Starting processes that a test owns, and waiting for them within bounds."""
+
+import contextlib
+import os
+import shlex
+import subprocess
+import sys
+import textwrap
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import trio
+
+HANG_LIMIT = 30
+"""Seconds after which something is stuck, however busy the machine."""
+
+STOCKADE = str(Path(sys.executable).with_name("stockade"))
+
+_EMBEDDED_BROKER = """
+import sys, stockade, trio
+
+async def main(backend, *command):
+    async with stockade.open_session(".", backend=backend) as session:
+        result = await session.run(list(command))
+    print(result.stdout, result.stderr, result.message)
+
+trio.run(main, *sys.argv[1:])
+"""
+
+
+def through_cli(backend: str, command: list[str], *options: str) -> list[str]:
+    """`command` under `stockade run`, with the current folder as the workspace."""
+    return [STOCKADE, "run", "--backend", backend, *options, "--", *command]
+
+
+def through_library(backend: str, command: list[str]) -> list[str]:
+    """`command` under a program that embeds the broker and prints the output at the end."""
+    return [sys.executable, "-I", "-c", _EMBEDDED_BROKER, backend, *command]
+
+
+def python(source: str) -> str:
+    """The shell line that runs some Python, given with any indentation."""
+    return f"python3 -c {shlex.quote(textwrap.dedent(source))}"
+
+
+@contextlib.contextmanager
+def started(command: list[str], **options) -> Iterator[subprocess.Popen]:
+    """A process, away from the user's terminal, that is killed at the end of the block."""
+    options = {"stdin": subprocess.DEVNULL, "start_new_session": True} | options
+    with subprocess.Popen(command, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def terminal() -> Iterator[tuple[int, int]]:
+    """A new pty: the end that an emulator holds, and the end that programs do."""
+    emulator, device = os.openpty()
+    try:
+        yield emulator, device
+    finally:
+        os.close(emulator)
+        os.close(device)
+
+
+async def eventually(condition: Callable[[], object], limit: float = HANG_LIMIT) -> bool:
+    """Whether `condition` comes true within `limit` seconds."""
+    with trio.move_on_after(limit):
+        while not condition():
+            await trio.sleep(0.01)
+        return True
+    return False
