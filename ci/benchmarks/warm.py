@@ -23,7 +23,8 @@ async def warm_large(bench: Bench) -> list[Row]:
 @measurement
 async def find(bench: Bench) -> list[Row]:
     """`find /usr`, with its output captured."""
-    argv = ["find", "/usr"]
+    # A private folder would make find fail, even for root, who has no capabilities in a sandbox.
+    argv = ["find", "/usr", "-type", "d", "!", "-perm", "-o=rx", "-prune", "-o", "-print"]
     async with bench.open_session(bench.new_workspace()) as session:
         return await compare(
             Contender("subprocess.run", bare(argv, capture=True)),
