@@ -149,7 +149,10 @@ def refusing_filter() -> bytes:
 @functools.cache
 def observing_filter() -> tuple[bytes, seen.Calls]:
     calls = {number(name): effects for name, effects in OBSERVED.items()}
-    return compile_filter(_traps()), calls
+    try:
+        return compile_filter(_traps()), calls
+    except OSError:
+        return b"", {}  # libseccomp found that the kernel cannot trap; denials are then inferred
 
 
 def number(name: str) -> int:
