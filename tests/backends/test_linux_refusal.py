@@ -1,0 +1,166 @@
+"""A9 to A11 and B22: when a step of the set-up fails, nothing runs.
+
+The broker starts under a seccomp filter that fails one call, as a strict host or container would.
+"""
+
+import errno
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from support.processes import HANG_LIMIT, STOCKADE, through_cli
+
+UNDER_A_FILTER = """
+import json, os, sys, pyseccomp
+program = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
+for call, error, *tests in json.loads(sys.argv[1]):
+    arguments = (pyseccomp.Arg(at, pyseccomp.MASKED_EQ, mask, value) for at, mask, value in tests)
+    program.add_rule(pyseccomp.ERRNO(error), call, *arguments)
+program.load()
+os.execv(sys.argv[2], sys.argv[2:])
+"""
+THREADED_BROKER = """
+import json, threading, stockade, trio
+
+async def main():
+    async with stockade.open_session(".", backend="linux") as session:
+        print(json.dumps((await session.run(["touch", "marker"])).to_dict()))
+
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+trio.run(main)
+"""
+NEW_PIDS, SIOCSIFFLAGS, NEW_LISTENER, WAIT_KILLABLE = 0x20000000, 0x8914, 1 << 3, 1 << 5
+CAPBSET_DROP, SET_DUMPABLE, SET_SECUREBITS, SET_NO_NEW_PRIVS = 24, 4, 28, 38
+MARK = through_cli("linux", ["touch", "marker"], "--json")
+
+
+def fail(call, *tests, error=errno.EPERM):
+    return (call, error, *tests)
+
+
+def equals(position, value):
+    return (position, 0xFFFFFFFF, value)
+
+
+def has_bit(position, bit):
+    return (position, bit, bit)
+
+
+# Words of the cause, and of the remedy.
+START = ("could not start", "check the limits")
+NAMESPACES = ("namespaces could not be set up", "allow unprivileged user namespaces")
+MOUNTS = ("could not be mounted", "can reach every root")
+NO_LANDLOCK = ("Landlock is not available", "Linux 5.13")
+LANDLOCK = ("Landlock could not be applied", "allow its system calls")
+CAPABILITIES = ("capabilities could not be dropped", "allow capset and prctl")
+SECCOMP = ("seccomp filter was refused", "CONFIG_SECCOMP_FILTER")
+
+MOUNT_CALLS = (
+    *("mount", "open_tree", "move_mount", "mount_setattr", "fsopen", "fsconfig", "fsmount"),
+    *("openat2", "pivot_root", "umount2"),
+)
+FAULTS = {
+    "user namespace": (fail("unshare"), NAMESPACES),
+    "uid map": (fail("write", equals(2, len(f"{os.getuid()} {os.getuid()} 1"))), NAMESPACES),
+    "loopback": (fail("ioctl", equals(1, SIOCSIFFLAGS)), NAMESPACES),
+    "pid namespace": (fail("unshare", has_bit(0, NEW_PIDS)), NAMESPACES),
+    **{call: (fail(call), MOUNTS) for call in MOUNT_CALLS},
+    "no Landlock": (fail("landlock_create_ruleset", error=errno.ENOSYS), NO_LANDLOCK),
+    "Landlock is off": (fail("landlock_create_ruleset", error=errno.EOPNOTSUPP), NO_LANDLOCK),
+    "landlock_create_ruleset": (fail("landlock_create_ruleset", equals(2, 0)), LANDLOCK),
+    "landlock_add_rule": (fail("landlock_add_rule"), LANDLOCK),
+    "landlock_restrict_self": (fail("landlock_restrict_self"), LANDLOCK),
+    "securebits": (fail("prctl", equals(0, SET_SECUREBITS)), CAPABILITIES),
+    "bounding set": (fail("prctl", equals(0, CAPBSET_DROP)), CAPABILITIES),
+    "capset": (fail("capset"), CAPABILITIES),
+    "no new privileges": (fail("prctl", equals(0, SET_NO_NEW_PRIVS)), CAPABILITIES),
+    "not dumpable": (fail("prctl", equals(0, SET_DUMPABLE)), CAPABILITIES),
+    "seccomp": (fail("seccomp", error=errno.EINVAL), SECCOMP),
+    "pidfd_open": (fail("pidfd_open", error=errno.ENOSYS), START),
+    "signalfd": (fail("signalfd4"), START),
+}
+
+
+@pytest.fixture
+def under(scratch):
+    def under(faults, command):
+        process = subprocess.run(
+            [sys.executable, "-I", "-c", UNDER_A_FILTER, json.dumps(faults), *command],
+            cwd=scratch.workspace,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=HANG_LIMIT,
+        )
+        assert "Traceback" not in process.stdout + process.stderr, process.stderr
+        return process
+
+    return under
+
+
+def test_the_command_runs_when_no_call_fails(scratch, under):
+    assert under([], MARK).returncode == 0
+    assert (scratch.workspace / "marker").exists()
+
+
+@pytest.mark.parametrize(("fault", "words"), FAULTS.values(), ids=FAULTS)
+def test_a_failed_step_runs_nothing_and_names_cause_and_remedy(scratch, under, fault, words):
+    process = under([fault], MARK)
+    result = json.loads(process.stdout)
+    assert not (scratch.workspace / "marker").exists()
+    assert (process.returncode, result["status"]) == (125, "unavailable")
+    cause, remedy = words
+    assert cause in result["message"] and remedy in result["message"]
+
+
+def test_without_json_a_refusal_is_one_line_on_stderr(under):
+    process = under([fail("unshare")], through_cli("linux", ["echo", "ran"]))
+    assert (process.returncode, process.stdout) == (125, "")
+    (line,) = process.stderr.splitlines()
+    assert all(words in line for words in NAMESPACES)
+
+
+def test_probe_finds_a_fault_that_only_building_a_sandbox_shows(under):
+    process = under([fail("pivot_root")], [STOCKADE, "probe", "--json"])
+    reports = {report["name"]: report for report in json.loads(process.stdout)["backends"]}
+    assert not reports["linux"]["available"]
+    assert not any(reports["linux"]["protections"].values())
+    assert "pivot_root" in reports["linux"]["reason"]
+    assert process.returncode == (0 if any(r["available"] for r in reports.values()) else 1)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        fail("seccomp", has_bit(1, WAIT_KILLABLE), error=errno.EINVAL),
+        fail("seccomp", has_bit(1, NEW_LISTENER), error=errno.EBUSY),
+        fail("clone3", error=errno.ENOSYS),
+    ],
+    ids=["an older seccomp", "no listener", "no clone3"],
+)
+def test_without_an_optional_feature_the_command_runs_confined(scratch, under, fault):
+    process = under([fault], through_cli("linux", scratch.bash("touch marker; cat $OUT/canary")))
+    assert (scratch.workspace / "marker").exists(), process.stderr
+    assert scratch.secret not in process.stdout
+
+
+def test_landlock_is_found_without_its_file_in_sysfs(scratch):
+    scratch.host(f"""
+        unshare --map-current-user --keep-caps --mount \\
+            sh -c 'mount -t tmpfs none /sys/kernel && exec "$@"' sh {" ".join(MARK)}
+        test -e marker
+    """)
+
+
+@pytest.mark.parametrize(
+    ("faults", "status"),
+    [([], "ok"), ([fail("unshare"), fail("clone3", error=errno.ENOSYS)], "unavailable")],
+    ids=["control", "container"],
+)
+def test_a_threaded_broker_runs_or_gets_a_refusal_as_a_value(scratch, under, faults, status):
+    process = under(faults, [sys.executable, "-I", "-c", THREADED_BROKER])
+    assert json.loads(process.stdout)["status"] == status
+    assert (scratch.workspace / "marker").exists() == (status == "ok")

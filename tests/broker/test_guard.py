@@ -1,0 +1,66 @@
+"""The protections follow the workspace even where inotify is missing or has run out."""
+
+import errno
+import json
+import subprocess
+import sys
+
+import pytest
+
+from support.processes import HANG_LIMIT, eventually, started
+
+# Runs one command for each line of input, in one session, with one system call failing.
+BROKER = """
+import json, sys, pyseccomp, stockade, trio
+
+program = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
+program.add_rule(pyseccomp.ERRNO(int(sys.argv[2])), sys.argv[1])
+program.load()
+
+async def main():
+    async with stockade.open_session(".", backend="linux") as session:
+        while line := await trio.to_thread.run_sync(sys.stdin.readline):
+            result = await session.run(json.loads(line), timeout=int(sys.argv[3]))
+            print(json.dumps(result.to_dict()), flush=True)
+
+trio.run(main)
+"""
+FAULTS = {
+    "no inotify": ("inotify_init1", errno.EMFILE),
+    "no more watches": ("inotify_add_watch", errno.ENOSPC),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+async def test_changes_are_noticed_between_and_during_commands(scratch, fault):
+    def start(script):
+        print(json.dumps(scratch.bash(script)), file=broker.stdin, flush=True)
+
+    def finish():
+        return json.loads(broker.stdout.readline())
+
+    command = [sys.executable, "-I", "-c", BROKER, *map(str, (*fault, HANG_LIMIT))]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with started(command, cwd=scratch.workspace, **pipes) as broker:
+        start("true")
+        assert finish()["status"] == "ok"
+
+        scratch.host("put app/.env $SECRET; put app/plain visible; put .envrc old")
+        start("cat app/.env app/plain; echo changed > .envrc")
+        assert finish()["stdout"] == "visible\n"
+        assert (scratch.workspace / ".envrc").read_text() == "old\n"
+
+        start("""
+            touch started; await_file .env
+            for _ in {1..1000}; do cat .env > /dev/null || exit 0; sleep 0.02; done; false
+        """)
+        assert await eventually((scratch.workspace / "started").exists)
+        scratch.host("put .env $SECRET")
+        assert finish()["status"] == "ok", "the new file was never hidden"
+
+        start("put staging/tasks.json planted; mv staging .vscode")
+        assert "quarantine" in " ".join(finish()["notices"])
+        assert not (scratch.workspace / ".vscode/tasks.json").exists()
+
+        broker.stdin.close()
+        assert broker.wait(HANG_LIMIT) == 0

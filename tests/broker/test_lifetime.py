@@ -1,0 +1,111 @@
+"""However a command or a session ends, no process, folder or descriptor of it remains."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import psutil
+import pytest
+import trio
+
+from support.processes import HANG_LIMIT, eventually, started, through_cli, through_library
+
+# It ignores SIGTERM, and leaves a folder that an ordinary user cannot simply remove.
+STUBBORN = """
+    trap '' TERM
+    mkdir -p ~/closed/in; chmod 0 ~/closed
+    setsid sleep 60 &
+    echo begun; echo ~ > home.new; mv home.new home
+    sleep 60
+"""
+
+
+def living(processes: list[psutil.Process]) -> list[psutil.Process]:
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def descendants(name: str | None = None) -> list[psutil.Process]:
+    found = []
+    for process in living(psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if name in (None, process.name()):
+                found.append(process)
+    return found
+
+
+async def session_folder(scratch) -> Path:
+    """Once STUBBORN is under way."""
+    note = scratch.workspace / "home"
+    assert await eventually(lambda: note.exists() and len(descendants("sleep")) == 2)
+    folder = Path(note.read_text().strip()).parent
+    assert folder.is_dir()
+    return folder
+
+
+async def test_a_timeout_keeps_the_output_and_the_session(open_session):
+    async with open_session() as session:
+        result = await session.run(STUBBORN, timeout=2)
+        assert (result.status, result.stdout) == ("timeout", "begun\n")
+        assert descendants("sleep") == []
+        assert (await session.run(["true"])).status == "ok"
+
+
+async def test_a_cancelled_command_is_dead_when_the_call_returns(scratch, open_session):
+    async with open_session() as session:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(session.run, STUBBORN)
+            await session_folder(scratch)
+            nursery.cancel_scope.cancel()
+        assert descendants("sleep") == []
+        assert (await session.run(["true"])).status == "ok"
+
+
+async def test_a_cancelled_session_leaves_nothing(scratch, open_session):
+    async def work():
+        async with open_session() as session:
+            await session.run(STUBBORN)
+
+    descriptors, before = os.listdir("/proc/self/fd"), descendants()
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(work)
+        folder = await session_folder(scratch)
+        processes = [process for process in descendants() if process not in before]
+        nursery.cancel_scope.cancel()
+    assert living(processes) == []
+    assert not folder.exists()
+    assert set(os.listdir("/proc/self/fd")) <= set(descriptors)
+
+
+@pytest.mark.parametrize("delay", [0, 0.005, 0.02, 0.05])
+async def test_cancelling_during_the_set_up_leaves_no_process(open_session, delay):
+    before = descendants()
+    with trio.move_on_after(delay):
+        async with open_session() as session:
+            await session.run(["sleep", "60"])
+    assert [process for process in descendants() if process not in before] == []
+
+
+async def test_the_callers_exception_comes_out_as_itself_after_the_clean_up(open_session):
+    with pytest.raises(KeyError):
+        async with open_session() as session:
+            home = Path((await session.run("printf %s ~")).stdout)
+            assert home.is_dir()
+            raise KeyError
+    assert not home.parent.exists()
+
+
+@pytest.mark.parametrize("through", [through_cli, through_library])
+async def test_a_killed_broker_leaves_no_process_and_no_folder(scratch, backend, through):
+    with started(through(backend, ["bash", "-c", STUBBORN]), cwd=scratch.workspace) as broker:
+        folder = await session_folder(scratch)
+        processes = psutil.Process(broker.pid).children(recursive=True)
+        broker.kill()
+        broker.wait(HANG_LIMIT)
+    assert await eventually(lambda: not living(processes)), living(processes)
+    assert not folder.exists()
+    assert os.listdir(scratch.workspace) == ["home"]

@@ -1,0 +1,95 @@
+"""The configuration parser reads a file as git does."""
+
+import subprocess
+
+import pytest
+
+from stockade.policy.git import config
+from stockade.policy.git.config import Entry
+
+FILES = {
+    "plain": b"[core]\n\tbare = false\n[user]\n\tname = A B\n",
+    "mixed case": b'[CoRe]\nHooksPath = Dir\n[Remote "Origin"]\nURL = x\n',
+    "one line": b"[core] hookspath = a\n[a][b]c=d",
+    "no value": b"[core]\nbare\nempty =\nlast",
+    "comments": b'# a\n; b\n[a] # c\nb = c ; d\ne = "f # g" # h\n',
+    "quotes": b'[a]\nb = " c "d"" e\n',
+    "escapes": b'[a]\nb = c\\td\\n\\"\\\\\\b\n',
+    "continued line": b"[core]\nhookspath = a\\\nb\n",
+    "continued comment": b"[core]\n# a\\\nhookspath = b\n",
+    "continued into a header": b"[user]\nname = a\\\n[core]\nhookspath = b\n",
+    "escaped subsection": b'[a "b\\"c\\\\d\\e]"]\nf = g\n',
+    "dotted section": b'[a.B]\nc = d\n[a.b "C"]\nd = e\n',
+    "windows": b"\xef\xbb\xbf[a]\r\nb = c\r\nd\r\n",
+    "not UTF-8": b"[a]\nb = \xff\xfe\n",
+}
+
+
+def by_git(content: bytes) -> list[tuple[str, str]] | None:
+    """The keys and values, or None if git refuses the file."""
+    command = ["git", "config", "--file", "-", "--null", "--list"]
+    process = subprocess.run(command, input=content, capture_output=True, cwd="/")
+    if process.returncode:
+        return None
+    records = process.stdout.decode(errors="surrogateescape").split("\0")[:-1]
+    parts = (record.partition("\n") for record in records)
+    return [(key, value if has_value else "true") for key, has_value, value in parts]
+
+
+def flat(entries: list[Entry]) -> list[tuple[str, str]]:
+    return [(".".join(filter(None, (e.section, e.subsection, e.name))), e.value) for e in entries]
+
+
+@pytest.mark.parametrize("content", FILES.values(), ids=FILES)
+def test_a_file_is_read_as_git_reads_it(content):
+    entries, whole = config.parse(content)
+    assert whole
+    assert flat(entries) == by_git(content)
+
+
+@pytest.mark.parametrize("content", FILES.values(), ids=FILES)
+def test_a_rendered_file_means_the_same_to_git(content):
+    assert by_git(config.render(config.parse(content)[0])) == by_git(content)
+
+
+@pytest.mark.parametrize("damage", [b"[open\n", b'b = "open\n', b"1b = c\n", b"b c\n"])
+def test_damage_is_reported_and_earlier_entries_are_kept(damage):
+    content = b"[a]\nfirst = 1\n" + damage
+    entries, whole = config.parse(content)
+    assert by_git(content) is None
+    assert not whole
+    assert flat(entries)[0] == ("a.first", "1")
+
+
+def test_all_that_git_writes_for_a_clone_is_harmless(scratch):
+    scratch.host("repo $OUT/origin; git clone -q $OUT/origin .; git config user.name A")
+    entries, whole = config.parse((scratch.workspace / ".git/config").read_bytes())
+    assert entries and whole
+    assert [entry for entry in entries if not entry.harmless] == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "[core] fsmonitor = x",
+        "[core] hooksPath = x",
+        "[alias] st = !x",
+        "[include] path = x",
+        '[filter "a"] clean = x',
+        '[submodule "a"] update = !x',
+        '[remote "a"] url = ext::x',
+        '[remote "a"] url = --upload-pack=x',
+        "[unheard] of = x",
+    ],
+)
+def test_a_key_that_could_start_a_program_is_not_harmless(line):
+    (entry,), _ = config.parse(line.encode())
+    assert not entry.harmless
+
+
+def test_includes_are_followed_whatever_their_condition_and_cycles_end(scratch):
+    home = scratch.home
+    (home / "a").write_text('[includeIf "onbranch:never"]\npath = b\n')
+    (home / "b").write_text("[include]\npath = ~/a\npath = missing\n[core]\nexcludesFile = ~/x\n")
+    named = config.files_named(f"{home}/a", str(home))
+    assert sorted(named) == [f"{home}/{name}" for name in ("a", "b", "missing", "x")]
