@@ -83,7 +83,7 @@ class Trace(Struct):
     attempts: list[tuple[Call, str]] = []
     """Calls that the Confinement may have stopped, each with its path or `address:port`."""
     named: set[str] = set()
-    """The dotenv files that it opened for writing."""
+    """The dotenv files that it opened for writing, and the empty roots that it asked to make."""
     observed: bool = False
     creates: bool = False
     """Whether it made any call that can create a name. If `observed`, this cannot be dodged."""

@@ -4,8 +4,6 @@ import os
 import sys
 from types import ModuleType
 
-import stockade
-
 
 def command(function: str, *arguments: object, needs: tuple[ModuleType, ...] = ()) -> list[str]:
     """Calls `module:function` with the arguments as text.
@@ -15,7 +13,8 @@ def command(function: str, *arguments: object, needs: tuple[ModuleType, ...] = (
     """
     # Not a virtual environment's link to it, which may lie in the workspace.
     python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
-    folders = {os.path.dirname(os.path.dirname(p.__file__ or "")): None for p in (stockade, *needs)}
+    packages = (sys.modules["stockade"], *needs)
+    folders = {os.path.dirname(os.path.dirname(p.__file__ or "")): None for p in packages}
     module, _, name = function.partition(":")
     code = f"import sys; sys.path += {list(folders)!a}; from {module} import {name}"
     return [python, "-I", "-S", "-c", f"{code}; {name}(*sys.argv[1:])", *map(str, arguments)]

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from stockade.policy.host import Host
 
 
+_UNTOUCHED = 1_000_000_002 * 10**9
+
+
 def make_session(runtimes: tuple[str, ...]) -> str:
     """A new folder that only this user can enter."""
     failure = OSError()
@@ -50,6 +53,37 @@ def remove_tree(folder: str) -> None:
     except (OSError, RecursionError):  # closed folders, as Go makes, or very deep ones
         for command in (["/bin/chmod", "-R", "u+rwX"], ["/bin/rm", "-rf"]):
             subprocess.run([*command, folder], env={}, stderr=subprocess.DEVNULL, check=False)
+
+
+Birth = tuple[int, int]
+
+
+def make_root(path: str, *, is_folder: bool) -> dict[str, Birth]:
+    """Create a canonical path and its missing parents, and return them from the deepest up."""
+    missing = [step for step in paths.lineage(path) if not os.path.lexists(step)]
+    folder = paths.open_folder(os.path.dirname(path), create=True)
+    try:
+        name = os.path.basename(path)
+        if is_folder:
+            os.mkdir(name, dir_fd=folder)
+        else:
+            os.close(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder))
+        # A time that no write gives it, so that even a write in this instant shows.
+        os.utime(name, ns=(_UNTOUCHED, _UNTOUCHED), dir_fd=folder, follow_symlinks=False)
+    finally:
+        os.close(folder)
+    return {step: (os.lstat(step).st_ino, _UNTOUCHED if step == path else 0) for step in missing}
+
+
+def remove_if_untouched(path: str, birth: Birth) -> None:
+    with contextlib.suppress(OSError):
+        folder = paths.open_folder(os.path.dirname(path))
+        try:
+            status = os.lstat(name := os.path.basename(path), dir_fd=folder)
+            if status.st_ino == birth[0] and birth[1] in (0, status.st_mtime_ns):
+                (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(name, dir_fd=folder)
+        finally:
+            os.close(folder)
 
 
 def make_home(home: str, cache: str, host: "Host", system: tuple[str, ...]) -> None:

@@ -42,7 +42,7 @@ class Pool:
         for name in self._candidates():
             if name not in refusals:
                 try:
-                    sandbox = await self._backend(name).open(confinement)
+                    sandbox = await self._open(self._backend(name), confinement)
                 except Unavailable as refusal:
                     refusals[name] = refusal
                 else:
@@ -51,6 +51,14 @@ class Pool:
         causes = "; ".join(f"{name}: {refusal.cause}" for name, refusal in refusals.items())
         remedy = next(iter(refusals.values())).remedy
         raise Unavailable(f"no backend can enforce this policy ({causes})", remedy)
+
+    @staticmethod
+    async def _open(backend: Backend, confinement: Confinement) -> Sandbox:
+        lacking = backend.lacks(confinement) if confinement.require else {}
+        for protection, remedy in lacking.items():
+            if protection in confinement.require:
+                raise Unavailable(f"the policy requires {protection}, which it lacks", remedy)
+        return await backend.open(confinement)
 
     def lacks(self, confinement: Confinement) -> Mapping[Protection, str]:
         return self._backend(next(self._candidates())).lacks(confinement)

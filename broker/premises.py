@@ -1,6 +1,8 @@
 """What a session owns on the host's disk."""
 
+import contextlib
 import os
+from collections.abc import Container, Iterable
 
 import msgspec
 
@@ -8,6 +10,7 @@ from stockade.broker import folders
 from stockade.broker.guard.janitor import Janitor
 from stockade.policy.confinement import PrivateFolders
 from stockade.policy.host import Host
+from stockade.policy.limits import Limits
 from stockade.policy.model import Policy
 
 
@@ -15,9 +18,9 @@ class Premises:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._private: dict[str, PrivateFolders] = {}
-        for folder in (host.state, host.cache):
-            os.makedirs(folder, mode=0o700, exist_ok=True)
+        self._made: dict[str, folders.Birth] = {}
         self.folder = folders.make_session(host.runtimes)
+        self.temporary_workspace = f"{self.folder}/workspace"
         try:
             self.tmp, self.shm = f"{self.folder}/tmp", f"{self.folder}/shm"
             os.mkdir(self.tmp)
@@ -26,26 +29,73 @@ class Premises:
         except BaseException:
             folders.remove_session(self.folder)
             raise
+        # Made now, since under a wide policy one that appeared later would be quarantined.
+        for folder in (host.state, host.cache):
+            with contextlib.suppress(OSError):  # whatever needs it says so
+                os.makedirs(folder, mode=0o700, exist_ok=True)
 
     def private(self, policy: Policy) -> PrivateFolders | None:
         """The home and cache are kept per policy, so that a narrower one cannot plant code for a
-        wider one. The cache outlasts the session, and a change of PATH."""
+        wider one. The cache outlasts the session, and a change of PATH or of limits."""
         if not policy.has_defaults:
             return None
         if policy.version not in self._private:
-            key = msgspec.structs.replace(policy, system=(), links=()).digest()
-            cache = f"{self._host.cache}/{key}"
-            os.makedirs(cache, mode=0o700, exist_ok=True)
+            key = msgspec.structs.replace(policy, system=(), links=(), limits=Limits()).version
+            cache = None
+            if not policy.anchor.startswith(self._host.runtimes):  # a temporary one has no later
+                with contextlib.suppress(OSError):
+                    os.makedirs(f"{self._host.cache}/{key}", mode=0o700, exist_ok=True)
+                    cache = f"{self._host.cache}/{key}"
             self._private[policy.version] = self._make(policy, cache)
         return self._private[policy.version]
 
-    def _make(self, policy: Policy, cache: str) -> PrivateFolders:
-        home = f"{self.folder}/home-{os.urandom(3).hex()}"
+    def fresh(self, policy: Policy) -> PrivateFolders | None:
+        """For one widened command. Hand it to `discard` afterwards."""
+        return self._make(policy, None) if policy.has_defaults else None
+
+    def discard(self, private: PrivateFolders) -> None:
+        folders.remove_tree(private.home)
+        folders.remove_tree(private.cache)
+
+    def _make(self, policy: Policy, cache: str | None) -> PrivateFolders:
+        tag = os.urandom(3).hex()
+        if cache is None:
+            os.mkdir(cache := f"{self.folder}/cache-{tag}")
+        home = f"{self.folder}/home-{tag}"
         folders.make_home(home, cache, self._host, policy.system)
         return PrivateFolders(home, cache, self.tmp, self.shm)
 
+    def make_roots(
+        self, roots: Iterable[str], files: Container[str], dirs: Container[str]
+    ) -> list[str]:
+        """Only what exists can be granted to a command, so a missing writable root is made.
+
+        It is a file if its name has a suffix, unless it is known to be among `files` or `dirs`.
+        """
+        made: dict[str, folders.Birth] = {}
+        for root in roots:
+            if not os.path.lexists(root):
+                is_file = root in files or (root not in dirs and bool(os.path.splitext(root)[1]))
+                with contextlib.suppress(OSError):  # then the command could not have made it either
+                    made |= folders.make_root(root, is_folder=not is_file)
+        if made:
+            self._made |= made
+            self.janitor.record_made(self._made)
+        return list(made)
+
+    def unmake_roots(self, made: Iterable[str], wanted: Container[str] = ()) -> None:
+        """Remove those that no command has used."""
+        for path in made:
+            birth = self._made.pop(path, None)
+            if birth and path in wanted:
+                with contextlib.suppress(OSError):
+                    os.utime(path, follow_symlinks=False)
+            elif birth:
+                folders.remove_if_untouched(path, birth)
+
     def remove(self) -> None:
         try:
+            self.unmake_roots(list(self._made))
             folders.remove_session(self.folder)
         finally:
             self.janitor.dismiss()

@@ -59,6 +59,7 @@ class Process:
         self._terminal: int | None = None
         self._running = trio.CancelScope()
         self._is_over = False
+        self._why: Stop | None = None
         self.stopped: Stop | None = None
         self.exit: Exit | None = None
         """None at the end if the sandbox was lost."""
@@ -99,10 +100,12 @@ class Process:
     async def supervise(self, timeout: float | None) -> None:
         """Return, or be cancelled, only once the whole tree is dead."""
         now = trio.current_time()
-        deadline = now + timeout if timeout else math.inf
+        if timeout:
+            late = f"The command was stopped after {timeout:g} s; allow it more time."
+            self.stop_at(now + timeout, Stop(Status.TIMEOUT, "timeout", late))
         try:
             if self._wiring.attend is None:
-                with trio.CancelScope(deadline=min(now + _QUICK, deadline)):
+                with trio.CancelScope(deadline=min(now + _QUICK, self._running.deadline)):
                     await self._wait()
             if self._is_over:
                 for stream in tuple(self._outputs):
@@ -112,7 +115,7 @@ class Process:
                 async with trio.open_nursery() as pumps:
                     for stream in self._outputs:
                         pumps.start_soon(self._pump, stream)
-                    await self._attend_until(deadline, timeout)
+                    await self._attend()
                     for descriptor in self._outputs.values():
                         trio.lowlevel.notify_closing(descriptor)  # wakes its pump
         finally:
@@ -120,16 +123,14 @@ class Process:
                 await self._end(signal.SIGKILL)
             self._close()
 
-    async def _attend_until(self, deadline: float, timeout: float | None) -> None:
+    async def _attend(self) -> None:
         async with trio.open_nursery() as attendants:
             if self._wiring.attend:
                 attendants.start_soon(self._wiring.attend, self)
-            self._running.deadline = deadline
             with self._running:
                 await self._wait()
             if not self._is_over:
-                late = f"The command was stopped after {timeout or 0:g} s; allow it more time."
-                self.stopped = self.stopped or Stop(Status.TIMEOUT, "timeout", late)
+                self.stopped = self._why
                 await self._end(signal.SIGTERM, signal.SIGKILL)
             attendants.cancel_scope.cancel()
 
@@ -187,9 +188,12 @@ class Process:
         self.close_stdin()
 
     def stop(self, why: Stop) -> None:
-        if not self._is_over:
-            self.stopped = self.stopped or why
-            self._running.cancel()
+        self.stop_at(-math.inf, why)
+
+    def stop_at(self, deadline: float, why: Stop) -> None:
+        """The earliest deadline stands."""
+        if deadline < self._running.deadline and not self._running.cancel_called:
+            self._running.deadline, self._why = deadline, why
 
     def signal(self, number: int) -> None:
         if not self._is_over:

@@ -1,66 +1,167 @@
-"""Runs commands that have been allowed, each in a sandbox that is true to the disk as it is now."""
+"""Runs commands, each in a sandbox that is true to the policy and the disk as they are now."""
 
+import contextlib
+import os
 from collections.abc import Mapping, Sequence
 
 import trio
 from msgspec import Struct
 
-from stockade.backends.interface import Protection, SandboxLost, Site, Unavailable
+from stockade.backends.interface import Call, Protection, SandboxLost, Site, Unavailable
 from stockade.broker import outcome
+from stockade.broker.authority import Authority, Errand, Lapsed
 from stockade.broker.capture import Capture, decode
+from stockade.broker.events import Event, EventKind, Events
 from stockade.broker.guard.guard import Guard, Tenant
 from stockade.broker.pool import Pool
 from stockade.broker.premises import Premises
-from stockade.broker.process import Process, Wiring
-from stockade.broker.result import Result
-from stockade.policy.confinement import (
-    Confinement,
-    Network,
-    Widening,
-    compile_policy,
-)
+from stockade.broker.process import Process, Stop, Stream, Wiring
+from stockade.broker.result import Result, Status
+from stockade.policy.access import Widening, judge
+from stockade.policy.confinement import Confinement, Network, PrivateFolders, compile_policy
+from stockade.policy.decision import Capability, Need
+from stockade.policy.grants import Grant, Scope
 from stockade.policy.model import Policy
+from stockade.policy.profiles import Effect
 from stockade.policy.survey import Survey
 
 _ATTEMPTS = 3
-_OUTPUT_BYTES = 1 << 20
+_NO_WIDENING = Widening()
 
 
 class Launch(Struct, frozen=True):
-    """A command in its final form."""
+    """A command in its final form, with all that it needs."""
 
+    errand: Errand
+    needs: Sequence[Need]
     argv: Sequence[str]
     cwd: str
     env: Mapping[str, str]
     timeout: float | None
-    widening: Widening = Widening()
+
+
+class Running(Struct):
+    launch: Launch
+    tenant: Tenant
+    process: Process
+    grants: list[Grant]
 
 
 class Runner:
     def __init__(
-        self, policy: Policy, premises: Premises, guard: Guard, backend: str, nursery: trio.Nursery
+        self,
+        authority: Authority,
+        premises: Premises,
+        guard: Guard,
+        events: Events,
+        backend: str,
+        nursery: trio.Nursery,
     ) -> None:
-        self._policy, self._premises, self._guard = policy, premises, guard
-        network = Network.PRIVATE if policy.has_defaults else Network.OPEN
+        self._authority, self._premises = authority, premises
+        self._guard, self._events = guard, events
+        network = Network.PRIVATE if authority.policy.has_defaults else Network.OPEN
         site = Site(premises.folder, premises.janitor.lifeline, network)
         self.pool = Pool(backend, site, nursery)
-        self._compiled: tuple[Survey, Confinement] | None = None
+        self._compiled: tuple[Policy, Survey, Confinement] | None = None
+        self._running: list[Running] = []
+        self._started: set[str] = set()
+        self._own_ports: set[int] = set()
+        self._wanted: dict[Call, set[str]] = {Call.CREATE: set(), Call.MAKE_FOLDER: set()}
+        self._made_for_policy: tuple[Policy | None, list[str]] = None, []
+        authority.on_revoke = self._end_dependants
 
-    def _usual(self, survey: Survey) -> Confinement:
-        if self._compiled is None or self._compiled[0] is not survey:
-            private = self._premises.private(self._policy)
-            self._compiled = survey, compile_policy(self._policy, survey, private, Widening())
-        return self._compiled[1]
+    def _usual(self, policy: Policy, survey: Survey) -> Confinement:
+        compiled = self._compiled
+        if compiled is None or compiled[0] is not policy or compiled[1] is not survey:
+            confinement = compile_policy(
+                policy, survey, self._premises.private(policy), _NO_WIDENING
+            )
+            compiled = self._compiled = policy, survey, confinement
+        return compiled[2]
 
     async def lacks(self) -> Mapping[Protection, str]:
         """What the backend of the last command does not give."""
-        return self.pool.lacks(self._usual(await self._guard.current()))
+        return self.pool.lacks(self._usual(self._authority.policy, await self._guard.current()))
 
-    async def run(self, launch: Launch, wiring: Wiring, survey: Survey) -> Result:
+    async def run(self, launch: Launch, wiring: Wiring) -> Result:
+        """Raises Lapsed unless the command is allowed at the moment that it starts."""
+        try:
+            return await self._prepare_and_try(launch, wiring)
+        except OSError as error:
+            if launch.errand.ticket.id in self._started:
+                raise  # from the caller's own `on_output`
+            remedy = "free some disk space or file descriptors"
+            raise Unavailable(f"the sandbox could not be prepared ({error})", remedy) from error
+        finally:
+            self._started.discard(launch.errand.ticket.id)
+
+    async def _prepare_and_try(self, launch: Launch, wiring: Wiring) -> Result:
+        policy, widening = self._authority.policy, self._widening(launch)
+        if self._made_for_policy[0] is not policy:
+            self._made_for_policy = policy, self._make_roots(policy.write)
+            if self._made_for_policy[1]:
+                await self._guard.current()
+        if not widening:
+            return await self._try(launch, wiring, policy, widening, None)
+        made = self._make_roots(sorted(widening.write), widening)
+        private = self._premises.fresh(policy)
+        try:
+            await self._guard.current()
+            return await self._try(launch, wiring, policy, widening, private)
+        finally:
+            self._premises.unmake_roots(made)
+            if private:
+                with trio.CancelScope(shield=True):
+                    await trio.to_thread.run_sync(self._premises.discard, private)
+
+    def _make_roots(self, roots: Sequence[str], widening: Widening = _NO_WIDENING) -> list[str]:
+        """A protected name in a writable folder needs no making: it only stops being reserved."""
+        policy, survey = self._authority.policy, self._guard.last
+
+        def may_write(path: str) -> bool:
+            return judge(policy, survey, path, True, widening).effect is Effect.ALLOW
+
+        wanted = [
+            root for root in roots if may_write(root) and not may_write(os.path.dirname(root))
+        ]
+        files, folders = self._wanted[Call.CREATE], self._wanted[Call.MAKE_FOLDER]
+        return self._premises.make_roots(wanted, files, folders)
+
+    def _widening(self, launch: Launch) -> Widening:
+        """Exactly the paths that it named and that the policy alone does not allow."""
+        if len(launch.needs) == 1:
+            return _NO_WIDENING
+
+        def beyond(capability: Capability) -> frozenset[str]:
+            named = (need for need in launch.needs if need.capability is capability)
+            decided = ((need.resource, self._authority.decide(need).effect) for need in named)
+            return frozenset(path for path, effect in decided if effect is not Effect.ALLOW)
+
+        return Widening(beyond(Capability.READ), beyond(Capability.WRITE))
+
+    async def _try(
+        self,
+        launch: Launch,
+        wiring: Wiring,
+        policy: Policy,
+        widening: Widening,
+        private: PrivateFolders | None,
+    ) -> Result:
         """Nothing is tried again once it may have started."""
+
+        def confine(survey: Survey) -> Confinement:
+            if widening:
+                return compile_policy(policy, survey, private, widening)
+            return self._usual(policy, survey)
+
+        survey = self._guard.last
         for attempt in range(1, _ATTEMPTS + 1):
             try:
-                return await self._run(launch, wiring, survey)
+                confinement = confine(survey)
+                warm = None if widening else self.pool.take_warm(confinement)
+                sandbox, backend = warm or await self.pool.open(confinement)
+                tenant = Tenant(sandbox, confinement, widening, confine)
+                return await self._run(launch, wiring, policy, tenant, survey, backend)
             except SandboxLost:  # a warm one had died while it was idle
                 refusal = Unavailable("each new sandbox died", "look for what kills them")
             except Unavailable as error:
@@ -68,23 +169,39 @@ class Runner:
                 # It may have failed over a path that changed while it was being built.
                 if attempt == _ATTEMPTS or (survey := await self._guard.current()) is planned:
                     break
-        return outcome.of_refusal(refusal)
+        raise refusal
 
-    async def _run(self, launch: Launch, wiring: Wiring, survey: Survey) -> Result:
-        confinement = self._usual(survey)
-        sandbox, backend = self.pool.take_warm(confinement) or await self.pool.open(confinement)
-        tenant = Tenant(sandbox, confinement, launch.widening, self._usual)
-        captured = {"stdout": Capture(_OUTPUT_BYTES), "stderr": Capture(_OUTPUT_BYTES)}
-        process = Process(sandbox, wiring, lambda stream, data: captured[stream].add(data))
+    async def _run(
+        self,
+        launch: Launch,
+        wiring: Wiring,
+        policy: Policy,
+        tenant: Tenant,
+        survey: Survey,
+        backend: str,
+    ) -> Result:
+        sandbox, confinement = tenant.sandbox, tenant.confinement
+        identity, events = launch.errand.ticket.id, self._events
+        captured = {
+            "stdout": Capture(policy.limits.output),
+            "stderr": Capture(policy.limits.output),
+        }
+
+        def keep(stream: Stream, data: bytes) -> None:
+            captured[stream].add(data)
+            if events:
+                events.emit(Event(EventKind.OUTPUT, identity, stream=stream, data=data))
+
+        process = Process(sandbox, wiring, keep)
         try:
             await self._guard.admit(tenant, survey)
             try:
-                process.start(launch.argv, launch.cwd, launch.env)
-                await process.supervise(launch.timeout)
+                await self._supervise(launch, policy, tenant, process)
             finally:
                 await self._guard.release(tenant)
         finally:
-            if process.exit and tenant.confinement is confinement and not tenant.failure:
+            is_unchanged = tenant.confinement is confinement and not tenant.failure
+            if process.exit and is_unchanged and not tenant.widening:
                 self.pool.keep_warm(confinement, sandbox, backend)
             else:
                 await sandbox.aclose()
@@ -98,4 +215,80 @@ class Runner:
         result.lossy |= lossy
         result.truncated = captured["stdout"].dropped + captured["stderr"].dropped
         result.backend, result.notices = backend, tenant.notices
+        self._explain(result, launch, policy, tenant)
         return result
+
+    async def _supervise(
+        self, launch: Launch, policy: Policy, tenant: Tenant, process: Process
+    ) -> None:
+        if policy is not self._authority.policy:
+            raise Lapsed
+        grants = self._authority.spend(launch.errand.ticket, launch.needs)
+        process.start(launch.argv, launch.cwd, launch.env)
+        self._started.add(launch.errand.ticket.id)
+        running = Running(launch, tenant, process, grants)
+        self._running.append(running)
+        if self._events:
+            errand = launch.errand
+            self._events.emit(Event(EventKind.STARTED, errand.ticket.id, action=errand.action))
+        timeout = min(filter(None, (launch.timeout, policy.limits.timeout)), default=None)
+        lasting = [grant.expires for grant in grants if grant.scope is Scope.SESSION]
+        if lasting:
+            process.stop_at(min(lasting), _GRANT_LAPSED)
+        try:
+            await process.supervise(timeout)
+        finally:
+            self._running[:] = [other for other in self._running if other is not running]
+
+    def _explain(self, result: Result, launch: Launch, policy: Policy, tenant: Tenant) -> None:
+        trace = tenant.sandbox.trace()
+        if trace.named:
+            self._premises.unmake_roots(trace.named, wanted=trace.named)
+        if not trace.attempts and result.status is not Status.FAILED:
+            return
+        from stockade.broker.denials import Reporter
+
+        for each in (trace, *(running.tenant.sandbox.trace() for running in self._running)):
+            for call, target in each.attempts:
+                if call is Call.BIND:
+                    with contextlib.suppress(ValueError):
+                        self._own_ports.add(int(target.rpartition(":")[2]))
+                elif call in self._wanted and len(self._wanted[call]) < 1000:
+                    self._wanted[call].add(target)
+        survey, ports = self._guard.last, self._own_ports
+        reporter = Reporter(policy, survey, tenant.confinement, tenant.widening, ports)
+        reporter.explain(result, trace, launch.cwd)
+
+    def _end_dependants(self, grant: Grant) -> None:
+        for running in self._running:
+            if grant in running.grants:
+                running.process.stop(_GRANT_LAPSED)
+
+    def end_those_beyond(self, policy: Policy, survey: Survey | None) -> None:
+        """End the running commands that a new policy would not have started as they are."""
+        for running in self._running:
+            confinement = running.tenant.confinement
+            allowed = survey is not None and all(
+                self._authority.decide(need).effect is Effect.ALLOW for need in running.launch.needs
+            )
+            if (
+                survey is None
+                or not allowed
+                or (policy.has_defaults and confinement.private is None)
+                or confinement.exceeds(
+                    compile_policy(policy, survey, confinement.private, _NO_WIDENING)
+                )
+            ):
+                why = "The command was ended, as the policy no longer allows all that it had."
+                running.process.stop(Stop(Status.CANCELLED, "policy_narrowed", why))
+
+    def end_all(self, why: Stop) -> None:
+        for running in self._running:
+            running.process.stop(why)
+
+
+_GRANT_LAPSED = Stop(
+    Status.CANCELLED,
+    "grant_lapsed",
+    "The command was ended, as an approval that it used has lapsed.",
+)

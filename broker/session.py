@@ -3,31 +3,87 @@
 import contextlib
 import os
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 import trio
 
 from stockade.backends.interface import Unavailable
-from stockade.broker import outcome
+from stockade.broker import launches, outcome, validation
+from stockade.broker.approvals import Answer, Approvals, Reviewer, Silence
+from stockade.broker.audit.log import AuditLog
+from stockade.broker.authority import Authority, Errand, Lapsed, Refused
+from stockade.broker.events import Event, EventKind, Events
 from stockade.broker.guard.guard import Guard
 from stockade.broker.nurseries import unwrapped
 from stockade.broker.premises import Premises
-from stockade.broker.process import Process, Sink, Wiring
+from stockade.broker.process import Process, Sink, Stop, Wiring
 from stockade.broker.result import Result, Status
-from stockade.broker.runner import Launch, Runner
-from stockade.policy import model, paths
-from stockade.policy.actions import Path, Run
-from stockade.policy.decision import Capability, Need, decide
+from stockade.broker.runner import Runner
+from stockade.broker.sources import ChildSource, RootSource, Source
+from stockade.broker.validation import Invalid
+from stockade.policy.actions import Action, Data, External, Path, Run
+from stockade.policy.decision import Capability, Decision, Need
 from stockade.policy.errors import PolicyError
+from stockade.policy.grants import Grant
 from stockade.policy.host import Host
-from stockade.policy.profiles import Effect, Profile
-from stockade.policy.settings import from_keywords
+from stockade.policy.profiles import Profile
+
+_DECISIONS = 8  # how often an action is decided again when the policy keeps changing under it
+_CLOSED = Stop(Status.CANCELLED, "session_closed", "The session was closed.")
+
+Work = tuple[Errand, Sequence[Need], Callable[[], Awaitable[Result]]]
 
 
 class Session:
-    def __init__(self, policy: model.Policy, guard: Guard, runner: Runner) -> None:
-        self._policy, self._guard, self._runner = policy, guard, runner
+    """Made by `open_session` or `Session.child`. Its methods may be called from many tasks."""
+
+    def __init__(
+        self,
+        source: Source,
+        host: Host,
+        premises: Premises,
+        backend: str,
+        reviewer: Reviewer | None,
+        parent: "Session | None",
+        nursery: trio.Nursery,
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self._source, self._host, self._premises = source, host, premises
+        self._backend, self._reviewer, self._nursery = backend, reviewer, nursery
+        policy, self._notices = source.load(parent._authority.policy if parent else None)
+        self._parent = parent
+        self._children: list[Session] = []
+        self._events: Events = Events(parent._events if parent else None)
+        self._approvals: Approvals = Approvals(
+            reviewer, self._events, parent._approvals if parent else None
+        )
+        self._guard = Guard(policy, host, premises.janitor)
+        stack.callback(self._guard.close)
+        log = AuditLog(host.state)
+        stack.callback(log.close)
+        self._authority: Authority = Authority(policy, self._guard, self._approvals, log)
+        self._runner = Runner(
+            self._authority, premises, self._guard, self._events, backend, nursery
+        )
+        self._changing = trio.Lock()
+        self._in_flight = 0
+        self._is_closed = False
+        nursery.start_soon(self._guard.keep_watch)
+
+    @property
+    def workspace(self) -> str:
+        """Its canonical path."""
+        return self._authority.policy.workspace
+
+    @property
+    def profile(self) -> Profile:
+        """The built-in profile that the policy is based on."""
+        return self._authority.policy.profile
+
+    @property
+    def policy_version(self) -> str:
+        return self._authority.policy.version
 
     async def run(
         self,
@@ -35,74 +91,272 @@ class Session:
         *,
         cwd: Path | None = None,
         env: Mapping[str, str] | None = None,
-        stdin: str | bytes | None = None,
+        stdin: Data | None = None,
         timeout: float | None = None,
+        read: Sequence[Path] = (),
+        write: Sequence[Path] = (),
+        hosts: Sequence[str] = (),
         on_output: Sink | None = None,
     ) -> Result:
-        async def feed(process: Process) -> None:
-            await process.write(stdin.encode() if isinstance(stdin, str) else stdin or b"")
-            process.close_stdin()
+        """Short for `perform(Run(...))`."""
+        action = Run(command, cwd, env, stdin, timeout, read, write, hosts)
+        return await self._perform(action, Wiring(on_output))
 
-        wiring = Wiring(on_output, feed if stdin is not None else None, stdin is not None)
-        return await self._run(Run(command, cwd, env, stdin, timeout), wiring)
+    async def perform(
+        self, action: Action | Mapping[str, Any], *, on_output: Sink | None = None
+    ) -> Result:
+        """Decide on an action, or on its JSON form, and carry it out if it is allowed.
 
-    async def _run(self, action: Run, wiring: Wiring) -> Result:
-        started = time.monotonic()
+        A denial or a bad argument is a Result. If this call is cancelled, all that it started is
+        dead when it returns. `on_output(stream, data)` gets a command's output as it comes.
+        """
+        return await self._perform(action, Wiring(on_output))
+
+    async def _perform(self, action: Action | Mapping[str, Any], wiring: Wiring) -> Result:
+        return await self._carry_out(lambda: self._prepare(action, wiring))
+
+    async def _carry_out(self, prepare: Callable[[], Awaitable[Work]]) -> Result:
+        started, errand = time.monotonic(), None
+        result = Result(Status.CANCELLED, "cancelled", "The action was cancelled.")
+        self._in_flight += 1
         try:
-            result = await self._decide_and_run(action, wiring)
-        except OSError as error:
-            result = outcome.of_refusal(Unavailable(str(error), "free some resources"))
-        result.policy_version, result.duration = self._policy.version, time.monotonic() - started
+            await trio.lowlevel.checkpoint_if_cancelled()
+            self._refuse_if_closed()
+            errand, needs, act = await prepare()
+            result = await self._obtain_and_act(errand, needs, act)
+        except Refused as refusal:
+            result = refusal.result
+        except Invalid as invalid:
+            result = Result(Status.INVALID, "invalid_argument", str(invalid))
+        except Unavailable as refusal:
+            result = outcome.of_refusal(refusal)
+        finally:
+            self._in_flight -= 1
+            result.policy_version = result.policy_version or self.policy_version
+            result.duration = time.monotonic() - started
+            if self._notices:
+                result.notices, self._notices = [*self._notices, *result.notices], []
+            if errand:
+                self._authority.finish(errand.ticket, result)
+                if self._events:
+                    self._events.emit(Event(EventKind.FINISHED, errand.ticket.id, result=result))
+        if result.backend is None:
+            await trio.lowlevel.cancel_shielded_checkpoint()
         return result
 
-    async def _decide_and_run(self, action: Run, wiring: Wiring) -> Result:
-        policy, command = self._policy, action.command
-        argv = (
-            ["/bin/bash", "-c", command]
-            if isinstance(command, str)
-            else [os.fspath(w) for w in command]
-        )
-        if not argv or any("\0" in word for word in argv):
-            return Result(
-                Status.INVALID, "invalid", "The command is empty or holds a NUL character."
-            )
+    async def _obtain_and_act(
+        self, errand: Errand, needs: Sequence[Need], act: Callable[[], Awaitable[Result]]
+    ) -> Result:
+        for _ in range(_DECISIONS):
+            await self._settled()
+            await self._authority.obtain(errand, needs)
+            self._refuse_if_closed()
+            version = self.policy_version
+            try:
+                result = await act()
+            except Lapsed:
+                continue
+            result.policy_version = version
+            return result
+        return Result(Status.DENIED, "grant_lapsed", "The policy kept changing; try again.")
+
+    async def _settled(self) -> None:
+        """Wait until the survey is of the present policy and the present disk."""
+        while True:
+            await self._guard.current()
+            if not self._changing.locked():
+                return
+            async with self._changing:
+                pass
+
+    def _refuse_if_closed(self) -> None:
+        if self._is_closed:
+            raise Refused(Result(_CLOSED.status, _CLOSED.reason, _CLOSED.message))
+
+    async def _prepare(self, action: Action | Mapping[str, Any], wiring: Wiring) -> Work:
+        if not isinstance(action, Action):
+            if not isinstance(action, Mapping):
+                raise Invalid("action", f"must be an action, not {type(action).__name__}")
+            action = validation.from_json(action)
+        if isinstance(action, Run):
+            return await self._prepare_run(validation.checked_run(action), wiring)
+        if isinstance(action, External):
+            return self._prepare_external(validation.checked_external(action))
+        raise Invalid("action", "is of no known kind")
+
+    async def _prepare_run(self, action: Run, wiring: Wiring) -> Work:
         self._runner.pool.prepare()
-        survey = await self._guard.current()
-        if decide(policy, survey, Need(Capability.RUN, "")).effect is not Effect.ALLOW:
-            return Result(
-                Status.DENIED, "profile", f"The {policy.profile} profile runs no command unasked."
-            )
-        cwd = policy.workspace
         if action.cwd is not None:
-            cwd = paths.canonical(os.path.join(cwd, action.cwd))
-            if decide(policy, survey, Need(Capability.READ, cwd)).effect is not Effect.ALLOW:
-                return Result(
-                    Status.DENIED, "cwd_outside_roots", f"The cwd {cwd} is outside the roots."
-                )
-        launch = Launch(argv, cwd, action.env or {}, action.timeout or policy.limits.timeout)
-        return await self._runner.run(launch, wiring, survey)
+            await self._settled()
+        terminal = wiring.terminal is not None
+        launch = launches.plan(
+            action, self._authority, self._premises, self._host, terminal=terminal
+        )
+        if isinstance(stdin := action.stdin, bytes):
+
+            async def feed(process: Process) -> None:
+                await process.write(stdin)
+                process.close_stdin()
+
+            wiring = Wiring(wiring.sink, feed, has_stdin=True)
+        return launch.errand, launch.needs, lambda: self._runner.run(launch, wiring)
+
+    def _prepare_external(self, action: External) -> Work:
+        needs = [Need(Capability.EXTERNAL, action.resource, variant=action.effect)]
+        errand = self._authority.errand("external", action, needs)
+
+        async def act() -> Result:
+            self._authority.spend(errand.ticket, needs)
+            self._events.emit(Event(EventKind.STARTED, errand.ticket.id, action=action))
+            return Result(Status.OK, "allowed", "The policy allows it.")
+
+        return errand, needs, act
+
+    async def check(self, capability: str, resource: str | Sequence[str]) -> Decision:
+        """What the policy says of `read` or `write` and a path, `run` and a command, or `connect`
+        and a host. Nothing is asked, done or logged, and grants are left out."""
+        await self._settled()
+        need = launches.need_of(capability, resource, self._authority.policy, self._host)
+        return self._authority.decide(need)
+
+    def events(self, *, review: bool = True) -> trio.MemoryReceiveChannel[Event]:
+        """What happens from now on, here and in child sessions, until it or the session is closed.
+
+        With `review`, the listener is a reviewer, and is expected to call `answer`.
+        """
+        return self._events.listen(review=review)
+
+    def answer(self, request_id: str, answer: bool | Answer) -> bool:
+        """Answer a request. False means that it was no longer open, and nothing has changed."""
+        return self._approvals.answer(request_id, answer)
+
+    @property
+    def grants(self) -> list[Grant]:
+        return self._authority.grants()
+
+    def revoke(self, grant_id: str) -> bool:
+        """Take back a grant, and end the commands that rest on it."""
+        return self._authority.revoke(grant_id)
+
+    async def set_policy(
+        self, profile: str | None = None, policy: Path | None = None, **settings: Any
+    ) -> None:
+        """Change the arguments that the session was opened with, and read its files again.
+
+        Grants lapse, waiting actions are decided again, and running commands that exceed the new
+        policy are ended. After a PolicyError the last policy stays.
+        """
+        await self._adopt(self._source.changed(profile, policy, settings))
+
+    async def _adopt(self, source: Source) -> None:
+        async with self._changing:
+            policy, notices = source.load(self._parent._authority.policy if self._parent else None)
+            with trio.CancelScope(shield=True):
+                self._source, self._notices = source, notices
+                self._authority.set_policy(policy)
+                await self._guard.set_policy(policy)
+                try:
+                    self._runner.end_those_beyond(policy, await self._guard.current())
+                except Unavailable:
+                    self._runner.end_those_beyond(policy, None)
+                for child in list(self._children):
+                    try:
+                        await child._adopt(child._source)
+                    except PolicyError:  # it cannot follow, so it cannot go on
+                        child._refuse_all()
+
+    @contextlib.asynccontextmanager
+    async def child(
+        self,
+        workspace: Path | None = None,
+        profile: str | None = None,
+        reviewer: Reviewer | None = None,
+        **settings: Any,
+    ) -> AsyncIterator["Session"]:
+        """A session that can do no more than this one, now and after `set_policy`.
+
+        `workspace` is a folder in this one's. It has private folders, a loopback and grants of its
+        own, and this session's reviewer unless it is given one.
+        """
+        folder = os.path.join(self.workspace, workspace or "")
+        source = ChildSource(self._host, folder, profile, settings)
+        async with _open(lambda _: source, self._host, self._backend, reviewer, self) as session:
+            self._children.append(session)
+            try:
+                if self._is_closed:
+                    session._refuse_all()
+                yield session
+            finally:
+                self._children.remove(session)
+
+    def _refuse_all(self) -> None:
+        self._is_closed = True
+        self._approvals.withdraw(lambda request: True, Silence("no_reviewer"))
+        self._runner.end_all(_CLOSED)
+        for child in self._children:
+            child._refuse_all()
+
+    async def _close(self) -> None:
+        """Actions that other tasks are still waiting on end first."""
+        with trio.CancelScope(shield=True):
+            self._refuse_all()
+            while self._in_flight:
+                await trio.sleep(0.005)
+                self._refuse_all()
+            self._nursery.cancel_scope.cancel()
+            await self._runner.pool.aclose()
+            self._events.close()
 
 
 @contextlib.asynccontextmanager
-async def open_session(
-    workspace: Path, profile: str | None = None, backend: str = "auto", **settings: Any
+async def _open(
+    source: Callable[[Premises], Source],
+    host: Host,
+    backend: str,
+    reviewer: Reviewer | None,
+    parent: Session | None,
 ) -> AsyncIterator[Session]:
-    host = Host.current()
-    try:
-        chosen = Profile(profile or Profile.WORKSPACE_WRITE)
-    except ValueError:
-        raise PolicyError(f"There is no profile named {profile!r}.") from None
-    policy = model.build(os.fspath(workspace), chosen, from_keywords(settings), host)
+    if parent and reviewer is None:
+        reviewer = parent._reviewer
     with contextlib.ExitStack() as stack, unwrapped():
         premises = Premises(host)
         stack.callback(premises.remove)
-        guard = Guard(policy, host, premises.janitor)
-        stack.callback(guard.close)
         async with trio.open_nursery() as nursery:
-            runner = Runner(policy, premises, guard, backend, nursery)
-            nursery.start_soon(guard.keep_watch)
+            session = Session(
+                source(premises), host, premises, backend, reviewer, parent, nursery, stack
+            )
             try:
-                yield Session(policy, guard, runner)
+                yield session
             finally:
-                nursery.cancel_scope.cancel()
-                await runner.pool.aclose()
+                await session._close()
+
+
+def open_session(
+    workspace: Path | None = None,
+    profile: str | None = None,
+    policy: Path | None = None,
+    backend: str = "auto",
+    reviewer: Reviewer | None = None,
+    *,
+    temporary: bool = False,
+    **settings: Any,
+) -> contextlib.AbstractAsyncContextManager[Session]:
+    """Open a session, for use with `async with`. Leaving the block ends all that it started.
+
+    `profile` is a built-in one or one from the policy files, and is their default or
+    workspace-write unless given. `policy` is a policy file. `settings` are a profile's keys, and
+    go on top. With `temporary`, the session makes an empty workspace and removes it at the end.
+
+    Raises PolicyError if the workspace, a file or a setting is wrong.
+    """
+    if temporary == (workspace is not None):
+        raise PolicyError("Give either a workspace or temporary=True.")
+    host = Host.current()
+
+    def source(premises: Premises) -> Source:
+        if workspace is None:
+            os.mkdir(premises.temporary_workspace)
+        folder = premises.temporary_workspace if workspace is None else os.fspath(workspace)
+        return RootSource(host, folder, profile, settings, policy, temporary)
+
+    return _open(source, host, backend, reviewer, None)

@@ -6,8 +6,11 @@ from enum import StrEnum
 from msgspec import Struct
 
 from stockade.policy import defaults, paths
-from stockade.policy.model import Limits, Policy
-from stockade.policy.survey import HARD, HIDING, Survey
+from stockade.policy.access import Widening, judge
+from stockade.policy.limits import Limits
+from stockade.policy.model import Policy
+from stockade.policy.profiles import Effect
+from stockade.policy.survey import Survey
 
 
 class Network(StrEnum):
@@ -29,16 +32,6 @@ class PrivateFolders(Struct, frozen=True):
     cache: str
     tmp: str
     shm: str
-
-
-class Widening(Struct, frozen=True):
-    """What grants add for one command."""
-
-    read: frozenset[str] = frozenset()
-    write: frozenset[str] = frozenset()
-
-    def __bool__(self) -> bool:
-        return bool(self.read or self.write)
 
 
 class Confinement(Struct, frozen=True, cache_hash=True, kw_only=True):
@@ -65,6 +58,8 @@ class Confinement(Struct, frozen=True, cache_hash=True, kw_only=True):
     environment: tuple[tuple[str, str], ...] = ()
     limits: Limits = Limits()
     observe: bool = True
+    require: tuple[str, ...] = ()
+    """The optional protections without which a backend is not to be used."""
     stamp: int = 0
     """Differs once the host has replaced one of the paths."""
 
@@ -77,22 +72,43 @@ class Confinement(Struct, frozen=True, cache_hash=True, kw_only=True):
             | dict.fromkeys(self.hidden, Access.NONE)
         )
 
+    def exceeds(self, other: "Confinement") -> bool:
+        """Whether a command in this one could do anything that it could not in the other."""
+        ours, theirs = self.access(), other.access()
+        order = [Access.NONE, Access.READ, Access.WRITE]
+
+        def level(path: str, table: dict[str, Access]) -> int:
+            return order.index(table.get(paths.nearest(path, table) or "", Access.NONE))
+
+        return (
+            any(level(path, ours) > level(path, theirs) for path in ours.keys() | theirs.keys())
+            or any(p not in self.reserved and level(p, ours) == 2 for p in other.reserved)
+            or not {*self.reserved_patterns} >= {*other.reserved_patterns}
+            or not {*self.require} >= {*other.require}
+            or not dict(self.environment).keys() <= dict(other.environment).keys()
+            or (self.network is Network.OPEN and other.network is not Network.OPEN)
+            or self.limits.exceed(other.limits)
+        )
+
 
 def compile_policy(
     policy: Policy, survey: Survey, private: PrivateFolders | None, widening: Widening
 ) -> Confinement:
-    writable = {*policy.write, *survey.write, *widening.write}
-    readable = {*policy.read, *policy.system, *survey.read, *widening.read, *writable}
+    roots = {*policy.readable, *policy.write, *survey.read, *widening.read, *widening.write}
     mine = {private.home, private.cache} if private else set()
     missing = set(survey.missing.values())
     table: dict[str, Access] = {}
-    for path in sorted(readable | survey.protected.keys()):
-        access = _access(path, survey, readable, writable, widening)
-        if path not in missing and (path in survey.protected or os.path.lexists(path)):
-            table[path] = access
+    for path in sorted(roots | survey.protected.keys()):
+        is_private = private and path not in roots and not paths.holder(path, roots)
+        if path in missing or is_private:
+            continue
+        if path in survey.protected or os.path.lexists(path):
+            table[path] = _access(policy, survey, path, widening)
 
     def above(path: str) -> Access:
-        holder = paths.nearest(os.path.dirname(path), table) if path != "/" else None
+        holder = paths.holder(path, table)
+        if not private and path != "/":
+            holder = paths.nearest(os.path.dirname(path), table)
         return table[holder] if holder else Access.NONE
 
     changes = {path: access for path, access in table.items() if access is not above(path)}
@@ -125,27 +141,16 @@ def compile_policy(
         environment=_environment(policy, private),
         limits=policy.limits,
         observe=policy.observe,
+        require=policy.require,
         stamp=survey.stamp,
     )
 
 
-def _access(
-    path: str, survey: Survey, readable: set[str], writable: set[str], widening: Widening
-) -> Access:
-    """A grant lifts the protections at and above its own path, and none beneath it."""
-    may_read = may_write = lifted_read = lifted_write = False
-    stops_read = stops_write = False
-    for step in paths.lineage(path):
-        may_read |= step in readable
-        may_write |= step in writable
-        lifted_write |= step in widening.write
-        lifted_read |= step in widening.read or lifted_write
-        for rule in survey.protected.get(step, ()):
-            stops_read |= rule in HIDING and (rule in HARD or not lifted_read)
-            stops_write |= rule in HARD or not lifted_write
-    if stops_read or not may_read:
-        return Access.NONE
-    return Access.WRITE if may_write and not stops_write else Access.READ
+def _access(policy: Policy, survey: Survey, path: str, widening: Widening) -> Access:
+    for access in (Access.WRITE, Access.READ):
+        if judge(policy, survey, path, access is Access.WRITE, widening).effect is Effect.ALLOW:
+            return access
+    return Access.NONE
 
 
 def _environment(policy: Policy, private: PrivateFolders | None) -> tuple[tuple[str, str], ...]:

@@ -59,7 +59,9 @@ class Disk:
                 return list(entries)
         except PermissionError:
             return None
-        except OSError:
+        except OSError as error:
+            if error.errno in paths.EXHAUSTED:
+                raise
             return []
 
     def cached(self, path: str, read: Callable[[str], T]) -> T:

@@ -9,6 +9,8 @@ from platformdirs.unix import Unix
 from stockade.policy import defaults, paths
 from stockade.policy.git import config as git_config
 
+_ESSENTIAL = ("/usr", "/bin", "/sbin")
+
 
 class Host(Struct, frozen=True):
     """The user's folders and variables, read once. Every folder is canonical."""
@@ -40,6 +42,12 @@ class Host(Struct, frozen=True):
     @property
     def own_folders(self) -> tuple[str, ...]:
         return (self.config, self.state, self.cache, *self.runtimes)
+
+    @property
+    def ceilings(self) -> tuple[str, ...]:
+        """The administrator's files. A variable can add to them, and never takes one away."""
+        folders = ["/etc", "/etc/xdg", *self.environ.get("XDG_CONFIG_DIRS", "").split(":")]
+        return tuple(dict.fromkeys(f"{f}/stockade/policy.toml" for f in folders if f[:1] == "/"))
 
     @property
     def git_configs(self) -> tuple[str, ...]:
@@ -77,7 +85,8 @@ class Host(Struct, frozen=True):
             if trail := self._trusted(entry, writable):
                 roots.append(trail)
                 if entry in programs:
-                    found = (self._trusted(e, writable) for e in _environment_of(trail.real))
+                    owners = (*_toolchain_of(trail.real), *_environment_of(trail.real))
+                    found = (self._trusted(owner, writable) for owner in owners)
                     roots += filter(None, found)
         return roots
 
@@ -86,13 +95,22 @@ class Host(Struct, frozen=True):
             return None
         trail = paths.resolve(entry)
         if (
-            paths.within(self.home, trail.real)
+            # Some service accounts have a system folder as their home.
+            (paths.within(self.home, trail.real) and not paths.nearest(trail.real, _ESSENTIAL))
             or any(paths.within(runtime, trail.real) for runtime in self.runtimes)
             or paths.nearest(trail.real, ("/proc", "/dev"))
             or any(paths.nearest(os.path.dirname(step), writable) for step in trail.steps)
         ):
             return None
         return trail
+
+
+def _toolchain_of(programs: str) -> Iterator[str]:
+    """A known toolchain that a folder of programs is part of, in whichever home it lies."""
+    for name in defaults.TOOLCHAINS:
+        above, found, _ = f"{programs}/".partition(f"/{name}/")
+        if found and name.startswith("."):
+            yield f"{above}/{name}"
 
 
 def _environment_of(programs: str) -> Iterator[str]:
@@ -109,4 +127,9 @@ def _environment_of(programs: str) -> Iterator[str]:
     if base := values.get("home"):
         version = ".".join(values.get("version", values.get("version_info", "")).split(".")[:2])
         library = f"{os.path.dirname(base)}/lib"
-        yield from (base, f"{library}/python{version}", f"{library}/libpython{version}.so.1.0")
+        # A command of an earlier session may have written this file, so it must name a real Python.
+        if version.replace(".", "").isdigit() and os.path.isfile(
+            f"{library}/python{version}/os.py"
+        ):
+            yield from (f"{base}/python{suffix}" for suffix in ("", "3", version))
+            yield from (f"{library}/python{version}", f"{library}/libpython{version}.so.1.0")

@@ -7,6 +7,12 @@ from collections.abc import Container, Iterator
 
 from msgspec import Struct
 
+SHADOWED = ("/tmp", "/dev/shm")
+"""A session has its own of these, so a root above one does not reach into the host's."""
+
+EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO)
+"""Errors that say nothing of the path, and so must not be read as "nothing there"."""
+
 _MAX_LINKS = 40  # the kernel's own limit
 _SEARCH = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
 
@@ -90,6 +96,12 @@ def nearest(path: str, roots: Container[str]) -> str | None:
     return "/" if "/" in roots else None
 
 
+def holder(path: str, roots: Container[str]) -> str | None:
+    """The deepest of `roots` above `path` that reaches it in a session with private folders."""
+    found = nearest(os.path.dirname(path), roots) if path != "/" else None
+    return found if found and nearest(found, SHADOWED) == nearest(path, SHADOWED) else None
+
+
 def open_folder(path: str, *, create: bool = False) -> int:
     """Open a canonical folder one component at a time. A link swapped in on the way fails."""
     folder = os.open("/", _SEARCH)
@@ -115,13 +127,19 @@ def _enter(folder: int, name: str, create: bool) -> int:
     return _enter(folder, name, create=False)
 
 
-def read_regular(path: str, limit: int, dir_fd: int | None = None) -> bytes | None:
+def read_regular(path: str, limit: int) -> bytes | None:
     """A regular file's content, or None if it is missing, unreadable, special or over `limit`."""
     try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK, dir_fd=dir_fd), "rb") as file:
-            status = os.fstat(file.fileno())
-            if stat.S_ISREG(status.st_mode) and status.st_size <= limit:
-                return file.read(status.st_size)
-    except OSError:
-        pass
-    return None
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    except OSError as error:
+        if error.errno in EXHAUSTED:
+            raise
+        return None
+    try:
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode) or status.st_size > limit:
+            return None
+        with open(descriptor, "rb", closefd=False) as file:
+            return file.read(status.st_size)
+    finally:
+        os.close(descriptor)

@@ -41,6 +41,10 @@ class Profile(StrEnum):
         return profiles[(profiles.index(self) + 1) % len(profiles)]
 
 
+def narrowest(*profiles: Profile) -> Profile:
+    return min(profiles, key=list(Profile).index)
+
+
 class Traits(Struct, frozen=True):
     writes: bool
     commands: Effect

@@ -1,50 +1,104 @@
 """What a person can set: the keys of a profile, in a policy file, as flags or as keywords."""
 
 import re
-from collections.abc import Mapping
-from typing import Annotated, Literal
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from stockade.policy.errors import PolicyError
-from stockade.policy.profiles import Approval
+from stockade.policy.profiles import Approval, Effect
 
-Text = Annotated[str, Meta(min_length=1, pattern=r"^[^\x00]*$")]
+Text = Annotated[str, Meta(min_length=1, max_length=1 << 17, pattern=r"^[^\x00]*$")]
+Texts = Annotated[tuple[Text, ...], Meta(max_length=10_000)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 Count = Annotated[int, Meta(gt=0, lt=1 << 62)]
 Size = Count | str
+Optional = Literal[
+    "private_tmp",
+    "private_loopback",
+    "private_processes",
+    "hard_limits",
+    "observed_denials",
+    "kernel_ends_tree",
+]
 
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
 
-class LimitSettings(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+class Strict(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class LimitSettings(Strict, frozen=True):
+    """Each covers a command's whole tree."""
+
     timeout: Seconds | None = None
     memory: Size | None = None
     processes: Count | None = None
+    output: Size | None = None
 
 
-class Settings(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """One layer of a policy. A key that is None inherits."""
+class CommandRule(Strict, frozen=True):
+    """Applies to commands whose arguments begin with `prefix`."""
+
+    prefix: Annotated[tuple[str, ...], Meta(min_length=1, max_length=64)]
+    effect: Effect
+
+
+class ExternalRule(Strict, frozen=True):
+    """Applies to External actions with this `name` whose resource matches the glob."""
+
+    name: Text
+    effect: Effect
+    resource: Text = "*"
+
+
+class Settings(Strict, frozen=True):
+    """A key that is absent inherits. A list adds to what is inherited; an empty one clears it."""
 
     approval: Approval | None = None
+    approval_timeout: Seconds | None = None
     outside: Literal["ask", "deny"] | None = None
-    read: tuple[Text, ...] | None = None
-    write: tuple[Text, ...] | None = None
-    read_only: tuple[Text, ...] | None = None
-    hide: tuple[Text, ...] | None = None
-    deny: tuple[Text, ...] | None = None
-    hosts: tuple[Text, ...] | None = None
-    env: tuple[Text, ...] | None = None
+    read: Texts | None = None
+    write: Texts | None = None
+    read_only: Texts | None = None
+    hide: Texts | None = None
+    deny: Texts | None = None
+    hosts: Texts | None = None
+    deny_hosts: Texts | None = None
+    env: Texts | None = None
+    commands: Annotated[tuple[CommandRule, ...], Meta(max_length=100_000)] | None = None
+    external: Annotated[tuple[ExternalRule, ...], Meta(max_length=10_000)] | None = None
+    delete_folders: Effect | None = None
     limits: LimitSettings | None = None
     observe: bool | None = None
+    require: tuple[Optional, ...] | None = None
+
+
+def given(settings: Struct) -> dict[str, Any]:
+    return {k: v for k, v in msgspec.structs.asdict(settings).items() if v is not None}
+
+
+def merge(layers: Iterable[Settings]) -> Settings:
+    """Later layers win."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in given(layer).items():
+            if isinstance(value, tuple) and value:
+                value = tuple(dict.fromkeys(merged.get(key, ()) + value))
+            elif isinstance(value, LimitSettings) and key in merged:
+                value = LimitSettings(**given(merged[key]) | given(value))
+            merged[key] = value
+    return Settings(**merged)
 
 
 def from_keywords(keywords: Mapping[str, object]) -> Settings:
     try:
         return msgspec.convert(msgspec.to_builtins(keywords, enc_hook=_path_text), Settings)
     except (msgspec.ValidationError, TypeError) as error:
-        raise PolicyError(f"A setting is wrong: {error}.") from None
+        raise PolicyError(f"A setting is wrong: {str(error).replace('$.', '')}.") from None
 
 
 def _path_text(value: object) -> object:
@@ -57,6 +111,6 @@ def parse_size(size: int | str) -> int:
     """Bytes from a number, or from text such as `512M` or `1.5GiB`. Units are powers of 1024."""
     match = re.fullmatch(r"(?i)\s*(\d{1,18}(?:\.\d+)?)\s*(?:([KMGT])i?)?B?\s*", str(size))
     count = int(float(match[1]) * _UNITS[(match[2] or "").upper()]) if match else 0
-    if count <= 0:
+    if not 0 < count < 1 << 62:
         raise PolicyError(f"{size!r} is not a size; write it as 512M or 4G.")
     return count

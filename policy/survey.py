@@ -28,6 +28,7 @@ class Rule(StrEnum):
     CREDENTIAL = "credential"
     DOTENV = "dotenv"
     UNLISTABLE = "unlistable"
+    SOCKET = "socket"
     READ_ONLY = "read_only"
     POLICY_FILE = "policy_file"
     GIT = "git"
@@ -35,7 +36,15 @@ class Rule(StrEnum):
 
 
 HIDING = frozenset(
-    {Rule.STOCKADE, Rule.DENY, Rule.HIDE, Rule.CREDENTIAL, Rule.DOTENV, Rule.UNLISTABLE}
+    {
+        Rule.STOCKADE,
+        Rule.DENY,
+        Rule.HIDE,
+        Rule.CREDENTIAL,
+        Rule.DOTENV,
+        Rule.UNLISTABLE,
+        Rule.SOCKET,
+    }
 )
 HARD = frozenset({Rule.STOCKADE, Rule.DENY, Rule.READ_ONLY, Rule.POLICY_FILE})
 """No approval lifts these."""
@@ -77,22 +86,21 @@ def take(
     disk: Disk,
     *,
     written: Container[FileState | str] = (),
-    known: Container[str] | None = None,
+    before: Survey | None = None,
 ) -> Survey:
     """Survey the disk.
 
     `written` are the dotenv files that the session wrote, by state, or by path
-    while it may still be writing. While commands run, `known` are the
-    repositories from before they started.
+    while it may still be writing. While commands run, `before` is the last survey.
     """
-    return _Surveyor(policy, disk).take(host, written, known)
+    return _Surveyor(policy, disk).take(host, written, before)
 
 
 def covers_dotenv(policy: Policy, path: str) -> bool:
     """Whether a regular file at this canonical path is hidden, unless it is no secret."""
-    if not policy.has_defaults or not paths.within(path, policy.workspace):
+    if not policy.has_defaults or not paths.within(path, policy.anchor):
         return False
-    *folders, name = path[len(policy.workspace) + 1 :].split("/")
+    *folders, name = path[len(policy.anchor) + 1 :].split("/")
     return (
         defaults.is_dotenv(name)
         and len(folders) <= defaults.DOTENV_DEPTH
@@ -105,18 +113,21 @@ class _Surveyor:
         self._policy, self._disk = policy, disk
         self._survey = Survey()
         self._identities: list[tuple[str, int, int]] = []
-        self._granted = frozenset(policy.read + policy.system)
+        self._granted = policy.readable
         self._unlistable: list[str] = []
 
     def take(
-        self, host: Host, written: Container[FileState | str], known: Container[str] | None
+        self, host: Host, written: Container[FileState | str], before: Survey | None
     ) -> Survey:
         policy, survey = self._policy, self._survey
-        for root in {policy.workspace, *policy.read, *policy.write}:
+        known = before.repositories if before else None
+        for root in {policy.anchor, policy.workspace, *policy.read, *policy.write}:
             self._disk.depend(root)
             self._identify(root, by_change=False)
         for folder in policy.own:
             self._protect(folder, Rule.STOCKADE)
+        for path in policy.files:
+            self._protect(path, Rule.POLICY_FILE)
         globs = []
         for rule, group in (
             (Rule.DENY, policy.deny),
@@ -137,15 +148,24 @@ class _Surveyor:
             for path in host.credentials():
                 self._protect(path, Rule.CREDENTIAL)
             for name in defaults.HOST_SETTINGS:
-                self._protect(f"{policy.workspace}/{name}", Rule.HOST_SETTING)
+                self._protect(f"{policy.anchor}/{name}", Rule.HOST_SETTING)
+            # While commands run, a new socket may be theirs.
+            earlier = (
+                [p for p, r in before.protected.items() if Rule.SOCKET in r] if before else None
+            )
+            for path in _host_sockets() if earlier is None else earlier:
+                if paths.holder(path, policy.readable) and _is_socket(path):
+                    self._protect(path, Rule.SOCKET)
             layout = self._protect_git(host, known)
             for path in found:
                 if covers_dotenv(policy, path):
                     self._protect_dotenv(path, layout, written)
         # A secret could be put out of the search's sight with chmod, and fetched later. A running
         # command closes its own new folders for good reasons, and has to be able to open them.
-        for folder in self._unlistable if known is None else ():
-            self._protect(folder, Rule.UNLISTABLE)
+        hidden = [p for p, r in before.protected.items() if r[0] in HIDING] if before else []
+        for folder in self._unlistable:
+            if before is None or any(paths.within(path, folder) for path in hidden):
+                self._protect(folder, Rule.UNLISTABLE)
         survey.is_provisional = known is not None and bool(survey.fresh or self._unlistable)
         survey.stamp = hash((self._disk.generation, *sorted(self._identities)))
         return survey
@@ -183,10 +203,10 @@ class _Surveyor:
 
     def _protect_git(self, host: Host, known: Container[str] | None) -> Layout:
         policy, survey = self._policy, self._survey
-        layout = Layout(policy.workspace, policy.write, host.home, host.git_configs, self._disk)
+        layout = Layout(policy.anchor, policy.write, host.home, host.git_configs, self._disk)
         if layout.data and not paths.nearest(layout.data, policy.write):
             survey.read = (layout.data,)
-            if layout.data_is_writable and policy.write:
+            if layout.data_is_writable and paths.nearest(policy.anchor, policy.write):
                 survey.write = (layout.data,)
         trusted = list(layout.user_files)
         fresh = [p for p in layout.repositories if known is not None and p not in known]
@@ -223,7 +243,7 @@ class _Surveyor:
 
     def _search(self, globs: list[Pattern]) -> Iterator[str]:
         """Every path that may be a dotenv file or match a glob."""
-        workspace = self._policy.workspace
+        workspace = self._policy.anchor
         wanted = _wanted(globs)
         searches = [(p.base, p.depth, frozenset[str]()) for p in globs]
         if self._policy.has_defaults:
@@ -234,7 +254,7 @@ class _Surveyor:
             pending = [(base, 0)]
             while pending:
                 folder, level = pending.pop()
-                if not HIDING.isdisjoint(HARD.intersection(self._survey.protected.get(folder, ()))):
+                if {Rule.STOCKADE, Rule.DENY}.intersection(self._survey.protected.get(folder, ())):
                     continue
                 try:
                     listing = self._disk.search(folder, wanted)
@@ -252,6 +272,23 @@ class _Surveyor:
                         (prefix + n, level + 1) for n in listing.folders if n not in skipped
                     ]
         return iter(sorted(found))
+
+
+def _host_sockets() -> set[str]:
+    """Before Landlock's ABI 9, a socket in a root could be connected to like any file opened."""
+    try:
+        with open("/proc/net/unix", "rb") as table:
+            names = {line.partition(b" /")[2].rstrip(b"\n") for line in table}
+    except FileNotFoundError:
+        return set()
+    return {paths.canonical("/" + os.fsdecode(name)) for name in names if name}
+
+
+def _is_socket(path: str) -> bool:
+    try:
+        return stat.S_ISSOCK(os.lstat(path).st_mode)
+    except OSError:
+        return False
 
 
 def _wanted(globs: list[Pattern]) -> Callable[[str], bool]:

@@ -62,6 +62,8 @@ class LinuxBackend:
         return {Protection.HARD_LIMITS: "none yet"}
 
     async def open(self, confinement: Confinement) -> Sandbox:
+        if confinement.limits.memory or confinement.limits.processes:
+            raise Unavailable("limits on memory and processes cannot be enforced", "remove them")
         try:
             return await self._open(confinement)
         except OSError as error:

@@ -95,9 +95,11 @@ def landlock_rules(confinement: Confinement) -> dict[str, int]:
     rules |= {path: ruleset.READ for path in confinement.readable if path in table}
     for path in filter(table.__contains__, confinement.writable):
         rules[path] = ruleset.WRITE | (ruleset.DEVICE if paths.within(path, "/dev") else 0)
-    # The session's commands can reach each other's sockets in its own folders.
+    # The session's commands can reach each other's sockets in its own folders, unless that right
+    # would pass down to a root that is mounted there.
     for path in (*_shadows(confinement), confinement.private.home, confinement.private.cache):
-        rules[path] = ruleset.WRITE | ruleset.RESOLVE_UNIX
+        holds_root = any(root != path and paths.within(root, path) for root in table)
+        rules[path] = ruleset.WRITE | (0 if holds_root else ruleset.RESOLVE_UNIX)
     return rules
 
 

@@ -41,8 +41,10 @@ def kernel_abi() -> int:
     except (landlock.LandlockError, ValueError):
         raise Unavailable(
             f"Landlock is not available ({os.strerror(ctypes.get_errno())})",
-            "use Linux 5.13 or newer with `landlock` in the `lsm=` boot option",
+            "use Linux 5.19 or newer with `landlock` in the `lsm=` boot option",
         ) from None
+    if abi < 2:
+        raise Unavailable("this Landlock forbids moving files", "use Linux 5.19 or newer")
     return abi
 
 

@@ -6,7 +6,12 @@ from typing import Any, TypeVar
 
 import click
 
+from stockade.policy import build
+from stockade.policy.host import Host
+from stockade.policy.layers import Stack
+from stockade.policy.model import Policy
 from stockade.policy.profiles import Approval, Profile
+from stockade.policy.settings import from_keywords
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -19,6 +24,7 @@ _ANY_PATH = click.Path(readable=False)
 
 _OPTIONS = (
     click.option("--cwd", type=_ANY_PATH, metavar="DIR", help="The workspace.  [default: .]"),
+    click.option("--policy", type=_ANY_PATH, metavar="FILE", help="A policy file."),
     click.option("--profile", metavar="NAME", help="A built-in profile, or one of the policy's."),
     click.option("--readonly", is_flag=True, help="The read-only profile."),
     click.option("--workspace-edit", is_flag=True, help="The workspace-edit profile."),
@@ -56,10 +62,11 @@ def session_keywords(flags: dict[str, Any]) -> dict[str, Any]:
     keywords = {
         "workspace": "." if flags["cwd"] is None else flags["cwd"],
         "profile": next(iter(profiles.values()), None),
+        "policy": flags["policy"],
         "backend": flags["backend"],
         "approval": flags["approval"],
-        "read": [_anchored(path) for path in flags["read"]] or None,
-        "write": [_anchored(path) for path in flags["write"]] or None,
+        "read": [anchored(path) for path in flags["read"]] or None,
+        "write": [anchored(path) for path in flags["write"]] or None,
         "hosts": flags["allow_host"] or None,
         "env": flags["env"] or None,
         "limits": limits or None,
@@ -67,6 +74,13 @@ def session_keywords(flags: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in keywords.items() if value is not None}
 
 
-def _anchored(path: str) -> str:
+def load_policy(flags: dict[str, Any], host: Host) -> tuple[Policy, Stack]:
+    keywords = session_keywords(flags)
+    del keywords["backend"]
+    where = [keywords.pop(key, None) for key in ("workspace", "profile", "policy")]
+    return build.load(where[0], where[1], where[2], from_keywords(keywords), host)
+
+
+def anchored(path: str) -> str:
     """A path on the command line is where the shell would look for it."""
     return path if not path or path.startswith(("/", "~")) else f"{os.getcwd()}/{path}"

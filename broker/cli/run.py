@@ -11,7 +11,10 @@ from stockade.broker.cli.group import say
 from stockade.broker.cli.options import policy_options, session_keywords
 from stockade.broker.result import Result, Status
 from stockade.broker.session import open_session
+from stockade.broker.terminal import TerminalReviewer
+from stockade.broker.text import printable
 from stockade.policy.actions import Run
+from stockade.policy.errors import PolicyError
 
 _EXIT_CODES = {
     Status.TIMEOUT: 124,
@@ -25,8 +28,11 @@ _EXIT_CODES = {
 @policy_options
 @click.option("-c", "line", metavar="LINE", help="Run a shell line instead of ARGV.")
 @click.option("--json", "as_json", is_flag=True, help="Print one result, with the output in it.")
+@click.option("--suggest", is_flag=True, help="Print policy lines that allow what was blocked.")
 @click.argument("argv", nargs=-1, type=click.UNPROCESSED)
-def command(argv: tuple[str, ...], line: str | None, as_json: bool, **flags: Any) -> int:
+def command(
+    argv: tuple[str, ...], line: str | None, as_json: bool, suggest: bool, **flags: Any
+) -> int:
     """Run a command in the sandbox.
 
     Exits with the command's status, or 128+N for signal N, 124 for a timeout, 125 if Stockade
@@ -34,26 +40,42 @@ def command(argv: tuple[str, ...], line: str | None, as_json: bool, **flags: Any
     """
     if bool(argv) == (line is not None):
         raise click.UsageError("Give either a command after `--`, or a shell line with -c.")
-    result = trio.run(_run, Run(argv if line is None else line), session_keywords(flags), as_json)
+    action = Run(argv if line is None else line)
+    try:
+        result, workspace = trio.run(_run, action, session_keywords(flags), as_json)
+    except PolicyError as error:
+        result, workspace = Result(Status.INVALID, "invalid_policy", str(error)), ""
     if as_json:
         import json
 
         click.echo(json.dumps(result.to_dict()))
     else:
-        _report(result)
+        _report(result, workspace)
+    if suggest and result.denials:
+        from stockade.broker.cli import advice
+
+        for line in advice.policy_lines(result.denials, workspace):
+            click.echo(printable(line), err=True)
     return exit_code(result)
 
 
-async def _run(action: Run, keywords: dict[str, Any], as_json: bool) -> Result:
-    async with open_session(**keywords) as session:
-        return await session._run(action, streams.wiring(stream_output=not as_json))
+async def _run(action: Run, keywords: dict[str, Any], as_json: bool) -> tuple[Result, str]:
+    reviewer = TerminalReviewer() if TerminalReviewer.is_possible() else None
+    async with open_session(**keywords, reviewer=reviewer) as session:
+        wiring = streams.wiring(reviewer, stream_output=not as_json)
+        return await session._perform(action, wiring), session.workspace
 
 
-def _report(result: Result) -> None:
+def _report(result: Result, workspace: str) -> None:
     for notice in result.notices:
         say(notice)
-    if result.reason not in ("exited", "signalled"):
+    if result.reason not in ("exited", "signalled") and result.status is not Status.BLOCKED:
         say(result.message)
+    if result.denials and result.backend:
+        from stockade.broker.cli import advice
+
+        for line in advice.lines(result.denials, workspace):
+            say(line)
 
 
 def exit_code(result: Result) -> int:

@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Iterator
 import trio
 
 from stockade.broker.process import Process, Stream, Wiring
+from stockade.broker.terminal import TerminalReviewer
 
 FORWARDED = (
     signal.SIGINT,
@@ -23,7 +24,7 @@ FORWARDED = (
 )
 
 
-def wiring(*, stream_output: bool) -> Wiring:
+def wiring(reviewer: TerminalReviewer | None, *, stream_output: bool) -> Wiring:
     """With a terminal of its own if the user is at one, and with pipes if not."""
     interactive = stream_output and os.isatty(0) and os.isatty(1) and _in_foreground()
     merged = stream_output and os.path.sameopenfile(1, 2)
@@ -38,7 +39,9 @@ def wiring(*, stream_output: bool) -> Wiring:
         ):
             async with trio.open_nursery() as nursery:
                 if has_stdin:
-                    nursery.start_soon(_relay_input, process)
+                    shares_keyboard = reviewer and os.isatty(0)
+                    keyboard = reviewer.keyboard if reviewer and shares_keyboard else trio.Lock()
+                    nursery.start_soon(_relay_input, process, keyboard)
                 await _forward(signals, process, interactive)
 
     return Wiring(
@@ -86,12 +89,17 @@ async def _forward(signals: AsyncIterator[int], process: Process, interactive: b
             process.resize(*_size())
 
 
-async def _relay_input(process: Process) -> None:
+async def _relay_input(process: Process, keyboard: trio.Lock) -> None:
     """Stdin is shared with the caller, so it is not made non-blocking."""
     with contextlib.suppress(OSError):
         while True:
             with contextlib.suppress(PermissionError):  # a regular file, which is always ready
                 await trio.lowlevel.wait_readable(0)
+            if keyboard.locked():  # the key is an answer to a request
+                async with keyboard:
+                    continue
+            if not select.select([0], [], [], 0)[0]:
+                continue
             data = os.read(0, 1 << 16)
             if not data or not await process.write(data):
                 break

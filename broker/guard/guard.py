@@ -5,14 +5,17 @@ import os
 from collections.abc import Callable
 
 import trio
+from msgspec.structs import replace
 
 from stockade.backends.interface import Sandbox, Unavailable
 from stockade.broker.guard.janitor import Janitor
 from stockade.broker.guard.quarantine import Quarantine
 from stockade.broker.guard.sweep import Sweep
+from stockade.broker.guard.vetting import Vetting
 from stockade.broker.guard.watch import WatchedDisk
 from stockade.policy import paths, survey
-from stockade.policy.confinement import Confinement, Widening
+from stockade.policy.access import Widening
+from stockade.policy.confinement import Confinement
 from stockade.policy.host import Host
 from stockade.policy.model import Policy
 from stockade.policy.survey import FileState, Rule, Survey
@@ -59,10 +62,11 @@ class Tenant:
 class Guard:
     def __init__(self, policy: Policy, host: Host, janitor: Janitor) -> None:
         self._policy, self._host, self._janitor = policy, host, janitor
-        self._disk = WatchedDisk(policy.workspace)
+        self._disk = WatchedDisk(policy.anchor)
         self._lock = trio.Lock()
         self._tenants: list[Tenant] = []
         self._written: set[FileState] = set()
+        self._may_be_linked = False
         self._survey = Survey()
         self._sweep = self._plan_sweep()
 
@@ -71,6 +75,17 @@ class Guard:
             async with self._lock:
                 await self._settle()
         return self._survey
+
+    @property
+    def last(self) -> Survey:
+        return self._survey
+
+    async def set_policy(self, policy: Policy) -> None:
+        async with self._lock:
+            with contextlib.suppress(Unavailable):  # the next action reports it
+                await self._settle()
+            self._policy = policy
+            self._disk.invalidate()
 
     async def admit(self, tenant: Tenant, surveyed: Survey) -> None:
         """Start the command without a checkpoint after this, and always `release` it."""
@@ -95,16 +110,20 @@ class Guard:
         tenant.is_running = False
         if tenant.may_have_created and self._sweep.has_new_names():
             self._disk.mark_stale()
-        if not (self._lock.locked() or self._disk.is_stale() or self._survey.is_provisional):
+        if not (self._lock.locked() or self._disk.is_stale() or self._is_unfinished()):
             self._evict(tenant)
             return
         with trio.CancelScope(shield=True):
             async with self._lock:
                 try:
-                    with contextlib.suppress(OSError):  # the tenant has its `failure`
+                    with contextlib.suppress(Unavailable):  # the tenant has its `failure`
                         await self._settle()
                 finally:
                     self._evict(tenant)
+
+    def _is_unfinished(self) -> bool:
+        """Whether there is work that has to wait until no command runs."""
+        return self._survey.is_provisional or self._may_be_linked
 
     def _evict(self, tenant: Tenant) -> None:
         self._tenants.remove(tenant)
@@ -131,7 +150,7 @@ class Guard:
                     await trio.lowlevel.wait_readable(self._disk.descriptor)
             started = trio.current_time()
             if self._tenants:
-                with contextlib.suppress(OSError):  # `_settle` has ended the commands
+                with contextlib.suppress(Unavailable):  # `_settle` has ended the commands
                     await self.current()
             elif not self._lock.locked():
                 self._disk.is_stale()  # only empties the queue
@@ -139,24 +158,41 @@ class Guard:
 
     async def _settle(self) -> None:
         final = not any(tenant.is_running for tenant in self._tenants)
-        if not (self._disk.is_stale() or (final and self._survey.is_provisional)):
+        if not (self._disk.is_stale() or (final and self._is_unfinished())):
             return
         with trio.CancelScope(shield=True):
             try:
                 await self._resurvey(final)
-            except OSError as error:
+            except Exception as error:  # whatever it is, nothing may go on unguarded
                 self._disk.invalidate()
-                for tenant in self._tenants:
-                    tenant.failure = unsurveyed(error)
+                failure = Unavailable(
+                    f"the protected paths could not be checked ({error})",
+                    "free some disk space or file descriptors, and run again",
+                )
+                for tenant in list(self._tenants):
+                    tenant.failure = failure
                     await tenant.sandbox.aclose()
-                raise
+                if self._tenants:
+                    self._notify(await trio.to_thread.run_sync(self._sweep.take_all))
+                raise failure from error
             for tenant in list(self._tenants):
                 if tenant.is_running:
                     await tenant.follow(self._survey)
 
     async def _resurvey(self, final: bool) -> None:
-        known = self._survey.repositories if self._tenants else None
+        known = self._survey if self._tenants else None
         latest = await self._take(known)
+        dot_git = f"{self._policy.anchor}/.git"
+        if known and dot_git in latest.fresh and not self._anyone_created():  # so the user did
+            self._survey = known = replace(known, repositories=known.repositories | {dot_git})
+            self._sweep = self._plan_sweep()
+            latest = await self._take(known)
+        if known and latest.stamp != known.stamp and self._anyone_created():
+            self._may_be_linked = True
+        if final and self._may_be_linked:
+            self._may_be_linked = False
+            await trio.to_thread.run_sync(self._unshare, latest)
+            latest = await self._take(known)
         for _ in range(_MAX_PASSES if self._tenants else 0):
             # The traces are read after the disk, so they hold every call that changed it.
             claims = self._claim_dotenvs(latest)
@@ -164,8 +200,7 @@ class Guard:
             if not (claims or names or latest.is_provisional):
                 break
             notices = await trio.to_thread.run_sync(self._sweep_up, names, latest.fresh, final)
-            for tenant in [t for t in self._tenants if t.may_have_created] or self._tenants:
-                tenant.notices += [notice for notice in notices if notice not in tenant.notices]
+            self._notify(notices)
             if claims or notices or final:
                 latest = await self._take(None if final else known)
             if not (claims or notices):
@@ -182,13 +217,30 @@ class Guard:
             if self._tenants:
                 self._janitor.record(self._sweep)
 
-    async def _take(self, known: frozenset[str] | None) -> Survey:
+    async def _take(self, known: Survey | None) -> Survey:
         claimed = (path for tenant in self._tenants for path in tenant.claimed)
         written: set[FileState | str] = {*self._written, *claimed}
         self._disk.begin_survey()
         return await trio.to_thread.run_sync(
-            lambda: survey.take(self._policy, self._host, self._disk, written=written, known=known)
+            lambda: survey.take(self._policy, self._host, self._disk, written=written, before=known)
         )
+
+    def _anyone_created(self) -> bool:
+        return any(tenant.may_have_created for tenant in self._tenants)
+
+    def _notify(self, notices: list[str]) -> None:
+        for tenant in [t for t in self._tenants if t.may_have_created] or self._tenants:
+            tenant.notices += [notice for notice in notices if notice not in tenant.notices]
+
+    def _unshare(self, latest: Survey) -> None:
+        """A file that the host replaced was open to a hard link until it was protected again."""
+        vetting = Vetting((), Quarantine(self._sweep.quarantine), final=True)
+        for path, rules in latest.protected.items():
+            if rules[0] in (Rule.GIT, Rule.HOST_SETTING) and paths.nearest(
+                path, self._sweep.writable
+            ):
+                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                    vetting.unshare(path)
 
     def _claim_dotenvs(self, latest: Survey) -> bool:
         found = False
@@ -201,7 +253,7 @@ class Guard:
         return found
 
     def _made_names(self, latest: Survey) -> list[str]:
-        if not any(tenant.may_have_created for tenant in self._tenants):
+        if not self._anyone_created():
             return []
         return [
             name
@@ -227,7 +279,7 @@ class Guard:
             if paths.nearest(real, writable) and known.reserves(real, granted)
         }
         return Sweep(
-            workspace=policy.workspace,
+            workspace=policy.anchor,
             writable=writable,
             reserved=reserved,
             repositories=tuple(sorted(known.repositories)) if policy.has_defaults else None,
@@ -237,10 +289,3 @@ class Guard:
 
     def close(self) -> None:
         self._disk.close()
-
-
-def unsurveyed(error: OSError) -> Unavailable:
-    return Unavailable(
-        f"the protected paths could not be checked ({error.strerror}: {error.filename})",
-        "free some disk space or file descriptors, and run again",
-    )

@@ -8,12 +8,12 @@ import contextlib
 import marshal
 import os
 import subprocess
+from typing import Any
 
 import msgspec
 
 from stockade.backends import interpreter
 from stockade.broker import folders
-from stockade.broker.guard.quarantine import Quarantine
 from stockade.broker.guard.sweep import Sweep
 
 
@@ -44,10 +44,16 @@ class Janitor:
 
     def record(self, sweep: Sweep) -> None:
         if sweep is not self._written and sweep != self._written:
-            with open(f"{self._folder}/sweep.new", "wb") as file:
-                marshal.dump(msgspec.structs.astuple(sweep), file)
-            os.replace(f"{self._folder}/sweep.new", f"{self._folder}/sweep")
+            self._write("sweep", msgspec.structs.astuple(sweep))
         self._written = sweep
+
+    def record_made(self, made: dict[str, folders.Birth]) -> None:
+        self._write("made", made)
+
+    def _write(self, name: str, value: Any) -> None:
+        with open(f"{self._folder}/draft", "wb") as file:
+            marshal.dump(value, file)
+        os.replace(file.name, f"{self._folder}/{name}")
 
     def set_busy(self, busy: bool) -> None:
         """What appears while no command runs is the user's, and is not swept."""
@@ -64,9 +70,9 @@ def clean_up(folder: str) -> None:
     try:
         with open(f"{folder}/busy", "rb") as flag, open(f"{folder}/sweep", "rb") as file:
             if flag.read() == b"1":
-                sweep = Sweep(*marshal.load(file))
-                quarantine = Quarantine(sweep.quarantine)
-                sweep.take_names(sweep.reserved, quarantine)
-                sweep.vet_repositories(quarantine, final=True)
+                Sweep(*marshal.load(file)).take_all()
     finally:
+        with contextlib.suppress(OSError), open(f"{folder}/made", "rb") as file:
+            for path, state in marshal.load(file).items():
+                folders.remove_if_untouched(path, state)
         folders.remove_session(folder)

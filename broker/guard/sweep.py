@@ -41,7 +41,19 @@ class Sweep(Struct, frozen=True):
             made = [link for link, _ in trail.links if link not in self.reserved[name]]
             made += [trail.real] if trail.exists else []
             if made and paths.nearest(os.path.dirname(made[0]), self.writable):
-                quarantine.take(made[0], f"A command made {made[0]}, which is protected")
+                quarantine.take(made[0], f"The protected name {made[0]} appeared during a command")
+
+    def take_all(self) -> list[str]:
+        """For when no survey is to be had. A new `.git` that cannot be vetted goes whole."""
+        quarantine = Quarantine(self.quarantine)
+        self.take_names(self.reserved, quarantine)
+        try:
+            self.vet_repositories(quarantine, final=True)
+        except Exception:
+            dot_git = f"{self.workspace}/.git"
+            if self.repositories is not None and dot_git not in self.repositories:
+                quarantine.take(dot_git, f"The new repository {dot_git} could not be checked")
+        return quarantine.notices
 
     def vet_repositories(self, quarantine: Quarantine, *, final: bool) -> None:
         if self.repositories is None:

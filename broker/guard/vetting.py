@@ -23,7 +23,7 @@ class Vetting:
         if not (target and layout.is_git_dir(target) and paths.nearest(target, self._writable)):
             self._quarantine.take(dot_git, f"A command aimed {dot_git} at no repository of its own")
         elif not os.path.islink(dot_git):
-            self._unshare(dot_git)
+            self.unshare(dot_git)
 
     def git_dir(self, git_dir: str) -> None:
         open_up(git_dir)
@@ -37,7 +37,7 @@ class Vetting:
         if is_worktree and not self._final:
             return
         if is_worktree and layout.common_dir(git_dir) == os.path.dirname(holder):
-            self._unshare(pointer)
+            self.unshare(pointer)
         else:
             self._quarantine.take(pointer, f"A command made {pointer}, which redirects git")
 
@@ -51,7 +51,7 @@ class Vetting:
         entries, whole = config.parse(content)
         refused = {entry for entry in entries if not self._allows(entry, os.path.dirname(path))}
         if whole and not refused:
-            self._unshare(path)
+            self.unshare(path)
             return
         keys = ", ".join(sorted({f"{entry.section}.{entry.name}" for entry in refused})[:10])
         why = f"{keys or 'Unreadable lines'} could make git run a program and left {path}"
@@ -78,24 +78,26 @@ class Vetting:
                     path = f"{hooks}/{name}"
                     self._quarantine.take(path, f"A command made the git hook {path}")
 
-    def _unshare(self, path: str) -> None:
+    def unshare(self, path: str) -> None:
         """A second name for the file would stay writable after this one has become read-only."""
         status = os.lstat(path)
         if self._final and stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
             try:
-                _replace(path, paths.read_regular(path, config.MAX_BYTES) or b"")
+                if (content := paths.read_regular(path, 64 * config.MAX_BYTES)) is None:
+                    raise OSError
+                _replace(path, content, stat.S_IMODE(status.st_mode))
             except OSError:
                 self._quarantine.take(path, f"A command gave {path} a second name")
 
 
-def _replace(path: str, content: bytes) -> None:
+def _replace(path: str, content: bytes, mode: int = 0o644) -> None:
     above, name = os.path.split(path)
     open_up(above)
     folder = paths.open_folder(above)
     fresh = f"{name}.{os.urandom(4).hex()}"
     try:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-        with open(os.open(fresh, flags, 0o644, dir_fd=folder), "wb") as file:
+        with open(os.open(fresh, flags, mode, dir_fd=folder), "wb") as file:
             file.write(content)
         os.rename(fresh, name, src_dir_fd=folder, dst_dir_fd=folder)
     finally:

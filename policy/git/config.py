@@ -70,11 +70,11 @@ def parse(content: bytes) -> tuple[list[Entry], bool]:
         elif match["name"]:
             value = "true" if match["value"] is None else _unquote(match["value"])
             entries.append(Entry(section, subsection, match["name"].lower(), value))
-    return entries, position == len(text)
+    return entries, position == len(text) and "\0" not in text
 
 
 def _unquote(value: str) -> str:
-    value = value.strip(" \t\r")
+    value = value.partition("\0")[0].strip(" \t\r")  # git's strings end there
     if '"' not in value and "\\" not in value:
         return value
     return re.sub(r'(?s)"|\\(.)', lambda m: _ESCAPES.get(m[1], m[1] or ""), value)

@@ -35,6 +35,7 @@ class Layout:
         """Folders that may hold repositories but cannot be listed."""
         self.user_files: list[str] = []
         self._user_hooks: list[str] = []
+        self._checkouts: list[str] = []
         for path in configs:
             self._user_hooks += self._read_config(path, self.user_files)
         self.data: str | None = None
@@ -49,6 +50,14 @@ class Layout:
                 self.data_is_writable = top == workspace and self.data is not None
                 self._add_work_tree(top)
                 break
+
+        # Git takes the workspace itself for a git folder if it looks like one and `.git` does not.
+        for name in ("HEAD", "objects", "commondir"):
+            disk.depend(f"{workspace}/{name}")
+        if os.path.lexists(f"{workspace}/HEAD") and any(
+            os.path.lexists(f"{workspace}/{name}") for name in ("objects", "commondir")
+        ):
+            self._add_git_dir(workspace)
 
     def in_index(self, path: str, content: bytes) -> bool:
         return any(paths.within(path, top) and index.holds(content) for top, index in self._indexes)
@@ -66,9 +75,7 @@ class Layout:
             common = os.path.dirname(holder)
             points_back = _target(f"{git_dir}/gitdir") == dot_git
             return common if points_back and is_git_dir(common) else None
-        entries, _ = config.parse(paths.read_regular(f"{git_dir}/config", config.MAX_BYTES) or b"")
-        trees = config.core_values(entries, "worktree")
-        return git_dir if trees and _join(git_dir, trees[-1]) == top else None
+        return git_dir if _work_trees(git_dir)[-1:] == [top] else None
 
     def _add_work_tree(self, top: str) -> None:
         pending, seen = [top], {top}
@@ -83,6 +90,9 @@ class Layout:
             for linked in self._disk.folders(f"{common_dir(git_dir)}/worktrees") or ():
                 if pointer := _target(f"{linked}/gitdir"):
                     trees.append(os.path.dirname(pointer))
+            # A submodule that was dropped from the index is back after `git reset`.
+            trees += self._checkouts
+            self._checkouts = []
             for tree in trees:
                 if tree not in seen and paths.nearest(tree, self._writable):
                     seen.add(tree)
@@ -110,29 +120,16 @@ class Layout:
             hooks = list(self._user_hooks)
             for file in (f"{common_dir(git_dir)}/config", f"{git_dir}/config.worktree"):
                 hooks += self._read_config(file, [])
-            owner.trusted += (paths.absolute(value, top, self._home) for value in hooks)
+            for value in hooks:
+                folder = paths.absolute(value, top, self._home)
+                owner.trusted += (folder, *self._disk.links(folder))
+                if folder.endswith("/.husky/_"):  # these only start the scripts one folder up
+                    owner.trusted.append(os.path.dirname(folder))
         return git_dir
 
-    def _add_git_dir(self, git_dir: str) -> None:
-        if git_dir in self.repositories:
-            return
-        for name in ("HEAD", *CONTROL_FILES):
-            self._disk.depend(f"{git_dir}/{name}", content=name != "HEAD")
-        if not os.access(git_dir, os.X_OK):
-            if os.path.isdir(git_dir):
-                self.repositories[git_dir] = Repository(git_dir, False, [git_dir])
-            return
-        if not is_git_dir(git_dir):
-            return
-        trusted = [f"{git_dir}/{name}" for name in CONTROL_FILES]
-        self.repositories[git_dir] = Repository(git_dir, is_pointer=False, trusted=trusted)
-        if os.path.lexists(f"{git_dir}/gitdir"):
-            trusted.append(f"{git_dir}/gitdir")
-        for name in ("config", "config.worktree"):
-            self._read_config(f"{git_dir}/{name}", trusted)
-        trusted += self._disk.links(f"{git_dir}/hooks")  # a hook is often a link to a script
-        # A submodule's name may hold slashes, so its git folder can lie at any depth.
-        pending, seen = [f"{git_dir}/modules", f"{git_dir}/worktrees"], set[str]()
+    def _add_git_dir(self, top: str) -> None:
+        """With those of its submodules and worktrees."""
+        pending, seen = self._add_alone(top), {top}
         while pending:
             holder = pending.pop()
             folders = self._disk.folders(holder)
@@ -140,9 +137,32 @@ class Layout:
                 self.closed.append(holder)
             for folder in set(map(paths.canonical, folders or ())) - seen:
                 seen.add(folder)
-                self._add_git_dir(folder)
-                if folder not in self.repositories and paths.within(folder, git_dir):
+                pending += self._add_alone(folder)
+                # A submodule's name may hold slashes, so its git folder can lie at any depth.
+                if folder not in self.repositories and paths.within(folder, holder):
                     pending.append(folder)
+
+    def _add_alone(self, git_dir: str) -> list[str]:
+        """Returns the folders in which it keeps others."""
+        if git_dir in self.repositories:
+            return []
+        for name in ("HEAD", *CONTROL_FILES):
+            self._disk.depend(f"{git_dir}/{name}", content=name != "HEAD")
+        if not os.access(git_dir, os.X_OK):
+            if os.path.isdir(git_dir):
+                self.repositories[git_dir] = Repository(git_dir, False, [git_dir])
+            return []
+        if not is_git_dir(git_dir):
+            return []
+        trusted = [f"{git_dir}/{name}" for name in CONTROL_FILES]
+        self.repositories[git_dir] = Repository(git_dir, is_pointer=False, trusted=trusted)
+        if os.path.lexists(f"{git_dir}/gitdir"):
+            trusted.append(f"{git_dir}/gitdir")
+        for name in ("config", "config.worktree"):
+            self._read_config(f"{git_dir}/{name}", trusted)
+        trusted += self._disk.links(f"{git_dir}/hooks")  # a hook is often a link to a script
+        self._checkouts += _work_trees(git_dir)
+        return [f"{git_dir}/modules", f"{git_dir}/worktrees"]
 
     def _read_config(self, path: str, files: list[str]) -> list[str]:
         """Add a file and its includes to `files`, and return their hook folders."""
@@ -158,7 +178,8 @@ def is_git_dir(path: str) -> bool:
     """Looser than git's own test, so that removing one file does not lift the protection."""
     if path.endswith("/.git"):  # `git init` would take over whatever it finds here
         return any(os.path.lexists(f"{path}/{name}") for name in ("HEAD", *CONTROL_FILES))
-    return any(os.path.isfile(f"{path}/{name}") for name in ("HEAD", "config", "commondir"))
+    is_file = (os.path.isfile(f"{path}/{name}") for name in ("HEAD", "config", "commondir"))
+    return any(is_file) or os.path.islink(f"{path}/HEAD")
 
 
 def route_of(dot_git: str) -> str | None:
@@ -178,6 +199,11 @@ def follow(dot_git: str) -> str | None:
 
 def common_dir(git_dir: str) -> str:
     return _target(f"{git_dir}/commondir") or git_dir
+
+
+def _work_trees(git_dir: str) -> list[str]:
+    entries, _ = config.parse(paths.read_regular(f"{git_dir}/config", config.MAX_BYTES) or b"")
+    return [_join(git_dir, value) for value in config.core_values(entries, "worktree")]
 
 
 def _read_index(path: str) -> tuple[Index, set[str]]:

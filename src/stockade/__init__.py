@@ -3,21 +3,36 @@
 # The sandbox's helpers import this package too, so each name is loaded when it is first used.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from stockade.broker.approvals import Answer as Answer
+    from stockade.broker.approvals import Request as Request
+    from stockade.broker.events import Event as Event
+    from stockade.broker.events import EventKind as EventKind
     from stockade.broker.result import Denial as Denial
     from stockade.broker.result import Result as Result
     from stockade.broker.result import Status as Status
     from stockade.broker.session import Session as Session
     from stockade.broker.session import open_session as open_session
+    from stockade.broker.terminal import TerminalReviewer as TerminalReviewer
+    from stockade.policy.actions import External as External
     from stockade.policy.actions import Run as Run
+    from stockade.policy.decision import Decision as Decision
     from stockade.policy.errors import PolicyError as PolicyError
+    from stockade.policy.grants import Grant as Grant
+    from stockade.policy.grants import Scope as Scope
+    from stockade.policy.profiles import Effect as Effect
     from stockade.policy.profiles import Profile as Profile
 
 _MODULES = {
+    "broker.approvals": ("Answer", "Request"),
+    "broker.events": ("Event", "EventKind"),
     "broker.result": ("Denial", "Result", "Status"),
     "broker.session": ("Session", "open_session"),
-    "policy.actions": ("Run",),
+    "broker.terminal": ("TerminalReviewer",),
+    "policy.actions": ("External", "Run"),
+    "policy.decision": ("Decision",),
     "policy.errors": ("PolicyError",),
-    "policy.profiles": ("Profile",),
+    "policy.grants": ("Grant", "Scope"),
+    "policy.profiles": ("Effect", "Profile"),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 

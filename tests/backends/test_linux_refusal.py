@@ -53,7 +53,7 @@ def has_bit(position, bit):
 START = ("could not start", "check the limits")
 NAMESPACES = ("namespaces could not be set up", "allow unprivileged user namespaces")
 MOUNTS = ("could not be mounted", "can reach every root")
-NO_LANDLOCK = ("Landlock is not available", "Linux 5.13")
+NO_LANDLOCK = ("Landlock is not available", "Linux 5.19")
 LANDLOCK = ("Landlock could not be applied", "allow its system calls")
 CAPABILITIES = ("capabilities could not be dropped", "allow capset and prctl")
 SECCOMP = ("seccomp filter was refused", "CONFIG_SECCOMP_FILTER")

@@ -58,6 +58,7 @@ def test_the_home_folder_is_never_a_root(scratch, readable, variable, entry):
 def test_a_virtual_environment_brings_its_interpreter_and_no_more(scratch, readable):
     scratch.host("""
         mkdir -p $OUT/venv/bin $OUT/python/{bin,lib/python3.12,share}
+        touch $OUT/python/bin/python $OUT/python/lib/python3.12/os.py
         printf 'home = %s\\nversion = 3.12.1\\n' $OUT/python/bin > $OUT/venv/pyvenv.cfg
     """)
     needed = ["out/venv/lib/x", "out/python/bin/python", "out/python/lib/python3.12/os.py"]

@@ -41,7 +41,10 @@ def restrict_files(ruleset: Ruleset) -> None:
     root = os.open(b"/", os.O_PATH)
     for path, rights in rules:
         place = open_exactly(root, path)
-        if not stat.S_ISDIR(os.fstat(place).st_mode):
+        mode = os.fstat(place).st_mode
+        if stat.S_ISSOCK(mode):  # a socket that is granted by name is there to be connected to
+            rights = handled
+        if not stat.S_ISDIR(mode):
             rights &= file_rights
         call("landlock_add_rule", handle, 1, struct.pack("=Qi", rights, place), 0)
         os.close(place)

@@ -17,7 +17,7 @@ from stockade.backends.linux.inside.traps import Traps
 
 # What a trapped call does to a path. Each is given as (effect, the argument that holds its folder
 # or -1, the argument that holds the path). OPEN has its flags in the argument after the path.
-OPEN, CREATE, MAKE_FOLDER, REPLACE, REMOVE, CHANGE, CHANGE_LINK, CONNECT, BIND = range(9)
+OPEN, CREATE, MAKE_FOLDER, REPLACE, REMOVE, CHANGE, CHANGE_LINK, LINK, CONNECT, BIND = range(10)
 Calls = dict[int, tuple[tuple[int, int, int], ...]]
 
 # How a path may be written to.
@@ -50,7 +50,7 @@ class Observer:
         if notice is None:
             return
         identity, thread, number, *arguments = notice
-        allowed = True
+        error = None
         for effect, folder_at, path_at in self._calls[number]:
             if effect == OPEN:
                 effect = CREATE if arguments[path_at + 1] & os.O_CREAT else CHANGE
@@ -66,25 +66,34 @@ class Observer:
                 self._see_address(thread, effect, address)
             elif name := self._traps.read_text(thread, arguments[path_at]):
                 folder = AT_FDCWD if folder_at < 0 else _as_int(arguments[folder_at])
-                allowed &= self._see_path(effect, *_locate(thread, folder, name, effect))
-        if allowed:
+                error = error or self._see_path(effect, *_locate(thread, folder, name, effect))
+        if error is None:
             self._traps.proceed(identity)
         else:
-            self._traps.refuse(identity, errno.EACCES)
+            self._traps.finish(identity, -error)
 
-    def _see_path(self, effect: int, path: bytes, has_parent: bool) -> bool:
+    def _see_path(self, effect: int, path: bytes, has_parent: bool) -> int | None:
+        """The errno to answer with, or None to let the kernel decide."""
         place = self._place_of(path)
+        if effect == LINK and place != PROTECTED:
+            return None
         if place == PINNED:
             place = OUTSIDE if effect in (REPLACE, REMOVE) else FREE
         if place == FREE or (place == SHADOW and has_parent):
-            if b"/.env" in path and effect != REMOVE:
+            if effect == MAKE_FOLDER and path in self._places and _is_empty_folder(path):
+                # A root that did not exist had to be made, to be mounted, before the command asks.
                 self._report(wire.NAMED + path)
-            return True
+                return 0
+            if b"/.env" in path and (
+                effect in (CREATE, REPLACE) or (effect == CHANGE and os.access(path, os.F_OK))
+            ):
+                self._report(wire.NAMED + path)
+            return None
         if effect == MAKE_FOLDER and os.access(path, os.F_OK):
-            return True  # `mkdir -p` passing through
+            return None  # `mkdir -p` passing through
         kind = {CREATE: b"create", REPLACE: b"create", MAKE_FOLDER: b"make_folder"}.get(effect)
         self._report(wire.ATTEMPT + (kind or b"change") + b"\0" + path)
-        return place != PROTECTED or (kind is None and not os.path.lexists(path))
+        return errno.EACCES if place == PROTECTED and (kind or os.path.lexists(path)) else None
 
     def _place_of(self, path: bytes) -> int:
         places = self._places
@@ -124,14 +133,25 @@ class Observer:
             wire.send(self._broker, packet[: wire.MAX_BYTES])
 
 
+def _is_empty_folder(path: bytes) -> bool:
+    try:
+        with os.scandir(path) as entries:
+            return path not in (b"/tmp", b"/dev/shm") and next(entries, None) is None
+    except OSError:
+        return False
+
+
 def _as_int(register: int) -> int:
     return (register & 0x7FFFFFFF) - (register & 0x80000000)
 
 
 def _locate(thread: int, folder: int, name: bytes, effect: int) -> tuple[bytes, bool]:
     """The canonical path that a call names, and whether its parent exists."""
-    if name.startswith((b"/dev/std", b"/dev/fd/", b"/proc/")):
-        return b"/dev/null", True  # these mean something else to each process
+    if name.startswith((b"/dev/std", b"/dev/fd/")):
+        return b"/dev/null", True
+    for own in (b"/proc/self/", b"/proc/thread-self/"):
+        if name.startswith(own):
+            name = b"/proc/%d/%s" % (thread, name[len(own) :])
     if name[:1] != b"/":
         start = b"cwd" if folder == AT_FDCWD else b"fd/%d" % folder
         name = b"/proc/%d/%s/%s" % (thread, start, name)
@@ -149,7 +169,7 @@ def _locate(thread: int, folder: int, name: bytes, effect: int) -> tuple[bytes, 
     follows = effect in (CREATE, CHANGE) and os.access(path, os.F_OK, follow_symlinks=False)
     if last in (b".", b"..") or (follows and os.path.islink(path)):
         path = _resolve(path)
-    return path, True
+    return (b"/dev/null" if path.startswith(b"/proc/") else path), True
 
 
 def _resolve(path: bytes) -> bytes:

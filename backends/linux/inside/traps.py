@@ -38,8 +38,9 @@ class Traps:
     def proceed(self, identity: int) -> None:
         self._answer(_ANSWER.pack(identity, 0, 0, _CONTINUE))
 
-    def refuse(self, identity: int, error: int) -> None:
-        self._answer(_ANSWER.pack(identity, 0, -error, 0))
+    def finish(self, identity: int, result: int) -> None:
+        """Answer in the kernel's place. A negative result is an errno."""
+        self._answer(_ANSWER.pack(identity, max(result, 0), min(result, 0), 0))
 
     def _answer(self, answer: bytes) -> None:
         try:  # noqa: SIM105

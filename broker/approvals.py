@@ -1,0 +1,128 @@
+"""Puts a request to a session's reviewers, and waits for the first answer."""
+
+import os
+from collections.abc import Awaitable, Callable
+
+import trio
+from msgspec import Struct
+
+from stockade.broker.events import Event, EventKind, Events
+from stockade.policy.actions import Action
+from stockade.policy.decision import Capability
+from stockade.policy.grants import Scope
+
+
+class Request(Struct, frozen=True):
+    """Its text comes from the agent: show it escaped."""
+
+    id: str
+    action: Action
+    capability: Capability
+    resource: str
+    reason: str
+    """A stable code."""
+    rule: str
+    message: str
+    scopes: tuple[Scope, ...]
+    prefixes: tuple[tuple[str, ...], ...] = ()
+    """For a command, how the commands begin that a grant for the session would cover."""
+
+
+class Answer(Struct, frozen=True):
+    approved: bool
+    scope: Scope = Scope.ONCE
+    expires_in: float | None = None
+    """In seconds."""
+    note: str = ""
+    """For the agent, with a refusal."""
+
+
+Reviewer = Callable[[Request], Awaitable[bool | Answer]]
+
+
+class Silence(Struct, frozen=True):
+    """Why there is no answer. An empty `reason` means that the question is to be decided again."""
+
+    reason: str
+
+
+WITHDRAWN = Silence("")
+
+
+class Pending:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.outcome: Answer | Silence | None = None
+        self.waiting = trio.CancelScope()
+
+    def resolve(self, outcome: Answer | Silence) -> bool:
+        if self.outcome is not None:
+            return False
+        self.outcome = outcome
+        self.waiting.cancel()
+        return True
+
+
+def new_id() -> str:
+    return os.urandom(6).hex()
+
+
+def as_answer(value: object) -> Answer:
+    """Nothing but True or an Answer approves, however truthy."""
+    if isinstance(value, bool):
+        return Answer(value)
+    if not isinstance(value, Answer) or not isinstance(value.approved, bool):
+        raise TypeError(f"an answer is True, False or an Answer, not {value!r}")
+    if value.expires_in is not None and not value.expires_in >= 0:
+        raise ValueError("`expires_in` must not be negative")
+    return Answer(value.approved, Scope(value.scope), value.expires_in, str(value.note))
+
+
+class Approvals:
+    def __init__(
+        self, reviewer: Reviewer | None, events: Events, parent: "Approvals | None"
+    ) -> None:
+        self._reviewer, self._events = reviewer, events
+        self._pending: dict[str, Pending] = {}
+        self._answerable: dict[str, Pending] = parent._answerable if parent else {}
+
+    @property
+    def has_reviewer(self) -> bool:
+        return self._reviewer is not None or self._events.has_reviewer
+
+    async def ask(self, request: Request, action_id: str, patience: float) -> Answer | Silence:
+        pending = self._pending[request.id] = self._answerable[request.id] = Pending(request)
+        self._events.emit(Event(EventKind.APPROVAL_REQUESTED, action_id, request=request))
+        try:
+            with pending.waiting, trio.move_on_after(patience):
+                if self._reviewer:
+                    pending.resolve(await self._consult(self._reviewer, request))
+                while self.has_reviewer:
+                    await trio.sleep(0.25)
+                pending.resolve(Silence("no_reviewer"))
+        finally:
+            pending.resolve(Silence("approval_timeout"))
+            del self._pending[request.id], self._answerable[request.id]
+            answer = pending.outcome if isinstance(pending.outcome, Answer) else None
+            resolved = Event(EventKind.APPROVAL_RESOLVED, action_id, request=request, answer=answer)
+            self._events.emit(resolved)
+        return pending.outcome or WITHDRAWN
+
+    @staticmethod
+    async def _consult(reviewer: Reviewer, request: Request) -> Answer | Silence:
+        try:
+            return as_answer(await reviewer(request))
+        except Exception:
+            import logging
+
+            logging.getLogger("stockade").exception("The reviewer failed, which counts as a no.")
+            return Silence("reviewer_failed")
+
+    def answer(self, identity: str, answer: bool | Answer) -> bool:
+        checked, pending = as_answer(answer), self._answerable.get(identity)
+        return pending is not None and pending.resolve(checked)
+
+    def withdraw(self, applies: Callable[[Request], bool], why: Silence = WITHDRAWN) -> None:
+        for pending in list(self._pending.values()):
+            if applies(pending.request):
+                pending.resolve(why)

@@ -1,0 +1,58 @@
+"""Compares two policies on what the log says was tried."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from stockade.broker.audit import reading
+from stockade.policy import rules, survey
+from stockade.policy.decision import Capability, Need, decide
+from stockade.policy.disk import Disk
+from stockade.policy.host import Host
+from stockade.policy.model import Policy
+from stockade.policy.profiles import Effect
+
+_REPLAYED = {
+    "read": Capability.READ,
+    "write": Capability.WRITE,
+    "connect": Capability.CONNECT,
+    "network": Capability.CONNECT,
+}
+
+
+class Change(Struct):
+    capability: Capability
+    resource: str
+    old: Effect
+    new: Effect
+
+
+class Difference(Struct):
+    changes: list[Change]
+    rules_added: list[str]
+    rules_removed: list[str]
+    """The log holds no command, so rules are compared as they are written."""
+
+
+def compare(old: Policy, new: Policy, host: Host) -> Difference:
+    """On the records of the policies' own workspace."""
+    before, after = (survey.take(policy, host, Disk()) for policy in (old, new))
+    changes = []
+    for need in dict.fromkeys(_tried(host.state, new.workspace)):
+        try:
+            effects = decide(old, before, need).effect, decide(new, after, need).effect
+        except ValueError:
+            continue  # a socket's path, which is no host
+        if effects[0] is not effects[1]:
+            changes.append(Change(need.capability, need.resource, *effects))
+    was, now = ({rules.describe(rule) for rule in policy.commands} for policy in (old, new))
+    return Difference(changes, sorted(now - was), sorted(was - now))
+
+
+def _tried(state: str, workspace: str) -> Iterator[Need]:
+    for record in reading.records(state):
+        if record.get("workspace") == workspace:
+            for entry in (record, *record.get("denials", ())):
+                capability = _REPLAYED.get(entry.get("capability") or entry.get("kind") or "")
+                if capability and isinstance(entry.get("resource"), str):
+                    yield Need(capability, entry["resource"])

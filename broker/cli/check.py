@@ -1,0 +1,51 @@
+"""`stockade check`."""
+
+import json
+from typing import Any
+
+import click
+import msgspec
+
+from stockade.broker import launches, wording
+from stockade.broker.cli.group import say
+from stockade.broker.cli.options import anchored, load_policy, policy_options
+from stockade.policy import survey
+from stockade.policy.decision import decide
+from stockade.policy.disk import Disk
+from stockade.policy.host import Host
+from stockade.policy.profiles import Effect
+
+_VERDICTS = {Effect.ALLOW: "is allowed", Effect.ASK: "needs approval", Effect.DENY: "is denied"}
+
+
+@click.command("check")
+@policy_options
+@click.option("--json", "as_json", is_flag=True, help="Print the decision as JSON.")
+@click.argument("capability", type=click.Choice(["read", "write", "run", "connect"]))
+@click.argument("resource", nargs=-1, required=True)
+def command(capability: str, resource: tuple[str, ...], as_json: bool, **flags: Any) -> int:
+    """Explain a decision, without acting on it.
+
+    RESOURCE is a path, a shell line, or HOST[:PORT]. Exits 0 only if it is allowed.
+    """
+    if len(resource) > 1 and capability != "run":
+        raise click.UsageError(f"`check {capability}` takes one resource.")
+    host = Host.current()
+    policy, stack = load_policy(flags, host)
+    subject = resource[0] if len(resource) == 1 else resource
+    if capability in ("read", "write") and flags["cwd"] is None:
+        subject = anchored(resource[0])
+    try:
+        need = launches.need_of(capability, subject, policy, host)
+    except ValueError as error:
+        raise click.UsageError(f"{resource[0]!r} cannot be checked: {error}") from None
+    decision = decide(policy, survey.take(policy, host, Disk()), need)
+    message = wording.sentence(need, _VERDICTS[decision.effect], decision.reason, decision.rule)
+    for notice in stack.notices:
+        say(notice)
+    if as_json:
+        about = {"capability": capability, "resource": need.resource, "message": message}
+        click.echo(json.dumps(msgspec.to_builtins(decision) | about))
+    else:
+        click.echo(f"{decision.effect} [{decision.reason}] {message}")
+    return 0 if decision.effect is Effect.ALLOW else 1

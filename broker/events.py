@@ -1,0 +1,77 @@
+"""What a session tells its user interfaces."""
+
+import math
+from enum import StrEnum
+from typing import TYPE_CHECKING
+
+import trio
+from msgspec import Struct
+
+from stockade.broker.result import Result
+from stockade.policy.actions import Action
+
+if TYPE_CHECKING:
+    from stockade.broker.approvals import Answer, Request
+
+_OUTPUT_BACKLOG = 256  # events behind which a listener gets no more output
+_BACKLOG = 100_000  # and behind which it is cut off
+
+
+class EventKind(StrEnum):
+    STARTED = "started"
+    OUTPUT = "output"
+    APPROVAL_REQUESTED = "approval_requested"
+    APPROVAL_RESOLVED = "approval_resolved"
+    FINISHED = "finished"
+
+
+class Event(Struct, frozen=True, omit_defaults=True):
+    """Each kind fills in the fields that concern it."""
+
+    kind: EventKind
+    action_id: str
+    action: Action | None = None
+    stream: str | None = None
+    data: bytes | None = None
+    request: "Request | None" = None
+    answer: "Answer | None" = None
+    """None in a request that was resolved without one."""
+    result: Result | None = None
+
+
+class Events:
+    """A parent's listeners hear its children too. A slow listener holds nothing up."""
+
+    def __init__(self, parent: "Events | None") -> None:
+        self._parent = parent
+        self._listeners: dict[trio.MemorySendChannel[Event], bool] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._listeners or self._parent)
+
+    @property
+    def has_reviewer(self) -> bool:
+        reviewing = (channel for channel, reviews in self._listeners.items() if reviews)
+        return any(channel.statistics().open_receive_channels for channel in reviewing) or (
+            self._parent is not None and self._parent.has_reviewer
+        )
+
+    def listen(self, *, review: bool) -> trio.MemoryReceiveChannel[Event]:
+        send, receive = trio.open_memory_channel[Event](math.inf)
+        self._listeners[send] = review
+        return receive
+
+    def emit(self, event: Event) -> None:
+        for channel in list(self._listeners):
+            state = channel.statistics()
+            if not state.open_receive_channels or state.current_buffer_used >= _BACKLOG:
+                del self._listeners[channel]
+                channel.close()
+            elif event.kind is not EventKind.OUTPUT or state.current_buffer_used < _OUTPUT_BACKLOG:
+                channel.send_nowait(event)
+        if self._parent:
+            self._parent.emit(event)
+
+    def close(self) -> None:
+        while self._listeners:
+            self._listeners.popitem()[0].close()

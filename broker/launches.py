@@ -1,0 +1,78 @@
+"""Turns a Run into what is decided on and what is started."""
+
+import os
+import shlex
+from collections.abc import Sequence
+
+from stockade.broker import places, validation
+from stockade.broker.authority import Authority, Refused
+from stockade.broker.premises import Premises
+from stockade.broker.result import Result, Status
+from stockade.broker.runner import Launch
+from stockade.broker.text import printable
+from stockade.broker.validation import Invalid
+from stockade.policy import hosts, paths, shell
+from stockade.policy.actions import Run
+from stockade.policy.decision import Capability, Need
+from stockade.policy.host import Host
+from stockade.policy.model import Policy
+from stockade.policy.profiles import Effect
+
+SHELL = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
+
+
+def command_need(command: shell.Command, variant: str = "") -> Need:
+    text = command if isinstance(command, str) else shlex.join(command)
+    return Need(Capability.RUN, text, command, variant)
+
+
+def host_need(entry: str) -> Need:
+    """Raises ValueError. Without a port, it is HTTPS that is meant."""
+    host, port = hosts.parse_endpoint(entry)
+    return Need(Capability.CONNECT, hosts.endpoint(host, port))
+
+
+def need_of(capability: str, resource: str | Sequence[str], policy: Policy, host: Host) -> Need:
+    """For a question about the policy. Raises ValueError."""
+    try:
+        if capability == Capability.RUN:
+            checked = validation.checked_run(Run(resource)).command
+            return command_need(checked if isinstance(checked, str) else tuple(map(str, checked)))
+        name = validation.path("resource", resource)
+    except Invalid as invalid:
+        raise ValueError(str(invalid)) from None
+    if capability == Capability.CONNECT:
+        return host_need(name)
+    if capability in (Capability.READ, Capability.WRITE):
+        return Need(Capability(capability), places.on_host(name, policy, host))
+    raise ValueError("The capability is read, write, run or connect.")
+
+
+def plan(
+    action: Run, authority: Authority, premises: Premises, host: Host, *, terminal: bool
+) -> Launch:
+    """`action` has been checked."""
+    policy, env = authority.policy, dict(action.env or {})
+    command = action.command if isinstance(action.command, str) else tuple(map(str, action.command))
+    needs = [command_need(command, authority.digest(sorted(env.items())) if env else "")]
+    for capability, entries in ((Capability.WRITE, action.write), (Capability.READ, action.read)):
+        needs += (Need(capability, places.on_host(str(entry), policy, host)) for entry in entries)
+    for entry in action.hosts:
+        try:
+            needs.append(host_need(entry))
+        except ValueError as error:
+            raise Invalid("hosts", f"holds {entry!r}, which is no HOST[:PORT] ({error})") from None
+    cwd = policy.workspace
+    if action.cwd is not None:
+        cwd, is_private = places.working_folder(str(action.cwd), policy, premises)
+        is_asked_for = any(paths.within(cwd, need.resource) for need in needs[1:])
+        if not (is_private or is_asked_for) and (
+            authority.decide(Need(Capability.READ, cwd)).effect is not Effect.ALLOW
+        ):
+            message = f"The cwd {printable(cwd)} is outside the roots; name it in `read` to ask."
+            raise Refused(Result(Status.DENIED, "cwd_outside_roots", message))
+    if not terminal and "GIT_EDITOR" not in env and not policy.sets_git_editor:
+        env["GIT_EDITOR"] = "true"  # a real one would wait for ever
+    argv = (SHELL, "-c", command) if isinstance(command, str) else command
+    errand = authority.errand("run", action, (needs, cwd, action.stdin and len(action.stdin)))
+    return Launch(errand, needs, argv, cwd, env, action.timeout)

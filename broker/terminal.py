@@ -1,0 +1,72 @@
+"""The reviewer that asks the person at the terminal."""
+
+import os
+import termios
+import tty
+
+import trio
+
+from stockade.broker.approvals import Answer, Request
+from stockade.broker.text import printable
+from stockade.policy.actions import Run
+from stockade.policy.grants import Scope
+
+_ANSWERS = {
+    **dict.fromkeys((b"y", b"Y"), Answer(True)),
+    **dict.fromkeys((b"s", b"S"), Answer(True, Scope.SESSION)),
+    **dict.fromkeys((b"n", b"N", b"\x1b", b"\x03", b"\x04", b""), Answer(False)),
+}
+
+
+class TerminalReviewer:
+    """Asks on /dev/tty, so that it works whatever stdin and stdout are. One request at a time."""
+
+    def __init__(self) -> None:
+        self.keyboard = trio.Lock()
+        """Whoever else reads the terminal must hold this while it does."""
+
+    @staticmethod
+    def is_possible() -> bool:
+        try:
+            terminal = os.open("/dev/tty", os.O_RDWR)
+        except OSError:
+            return False
+        try:
+            return os.tcgetpgrp(terminal) == os.getpgrp()
+        except OSError:
+            return False
+        finally:
+            os.close(terminal)
+
+    async def __call__(self, request: Request) -> Answer:
+        async with self.keyboard:
+            terminal = os.open("/dev/tty", os.O_RDWR)
+            try:
+                before = termios.tcgetattr(terminal)
+                # Discards what was typed ahead, which was not meant as an answer.
+                tty.setraw(terminal, termios.TCSAFLUSH)
+                try:
+                    return await _ask(terminal, request)
+                finally:
+                    termios.tcsetattr(terminal, termios.TCSAFLUSH, before)
+            finally:
+                os.close(terminal)
+
+
+async def _ask(terminal: int, request: Request) -> Answer:
+    lines = [f"stockade: {request.message}", f"  {request.capability}: {request.resource}"]
+    if isinstance(request.action, Run) and request.capability != "run":
+        lines.append(f"  for: {request.action.command!r:.500}")
+    lines.append("Allow? [y] once  [s] for this session  [n] no ")
+    text = "\x1b[0m\r\n" + "\r\n".join(map(printable, lines))
+    os.write(terminal, text.encode())
+    verdict = "withdrawn"
+    try:
+        while True:
+            await trio.lowlevel.wait_readable(terminal)
+            # All that has come, so that a key sent as several bytes, or a paste, is no answer.
+            if answer := _ANSWERS.get(os.read(terminal, 1024).rstrip(b"\r\n")):
+                verdict = f"allowed {answer.scope}" if answer.approved else "denied"
+                return answer
+    finally:
+        os.write(terminal, f"{verdict}\r\n".encode())

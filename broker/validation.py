@@ -1,0 +1,120 @@
+"""Checks an action's arguments, and copies them so that they cannot change after a decision."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from stockade.policy.actions import Action, External, Run
+
+MAX_COMMAND_BYTES = 2 << 20
+MAX_PATH_BYTES = 4095
+MAX_EXTRAS = 256
+
+ACTIONS: tuple[type[Action], ...] = (Run, External)
+
+
+class Invalid(Exception):
+    """The message names the field."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"`{field}` {problem}.")
+
+
+def from_json(fields: Mapping[str, object]) -> Action:
+    kinds = {str(kind.__struct_config__.tag): kind for kind in ACTIONS}
+    name = fields.get("action")
+    if not isinstance(name, str) or name not in kinds:
+        raise Invalid("action", f"must be one of {', '.join(kinds)}")
+    try:
+        return msgspec.convert(fields, kinds[name])
+    except (msgspec.ValidationError, UnicodeError) as error:
+        problem, _, place = str(error).partition(" - at `$.")
+        raise Invalid(place.rstrip("`") or name, f"is wrong: {problem}") from None
+
+
+def text(field: str, value: object, limit: int = MAX_COMMAND_BYTES, *, empty: bool = False) -> str:
+    if type(value) is not str:
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        if not isinstance(value, str):
+            raise Invalid(field, f"must be text, not {type(value).__name__}")
+        value = str.__str__(value)
+    if "\0" in value:
+        raise Invalid(field, "holds a NUL character")
+    if not value and not empty:
+        raise Invalid(field, "is empty")
+    try:
+        size = len(value) if value.isascii() else len(os.fsencode(value))
+    except UnicodeError:
+        raise Invalid(field, "is not valid Unicode") from None
+    if size > limit:
+        raise Invalid(field, f"is longer than {limit} bytes")
+    return value
+
+
+def path(field: str, value: object) -> str:
+    return text(field, value, MAX_PATH_BYTES)
+
+
+def data(field: str, value: object) -> bytes:
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    if not isinstance(value, str):
+        raise Invalid(field, f"must be text or bytes, not {type(value).__name__}")
+    try:
+        return value.encode(errors="surrogateescape")
+    except UnicodeError:
+        raise Invalid(field, "is not valid Unicode") from None
+
+
+def seconds(field: str, value: object) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= math.inf:
+        raise Invalid(field, "must be a number of seconds above zero")
+    return float(min(value, 1e9))
+
+
+def _texts(field: str, values: object) -> tuple[str, ...]:
+    if values == () or values is None:
+        return ()
+    if isinstance(values, str) or not isinstance(values, Sequence) or len(values) > MAX_EXTRAS:
+        raise Invalid(field, f"must be a list of at most {MAX_EXTRAS}")
+    return tuple(path(field, value) for value in values)
+
+
+def checked_run(action: Run) -> Run:
+    command: str | tuple[str, ...]
+    if isinstance(action.command, str):
+        command = text("command", action.command)
+    elif isinstance(action.command, list | tuple) and action.command:
+        command = tuple([text("command", word, empty=True) for word in action.command])
+        if not command[0]:
+            raise Invalid("command", "names no program")
+        if sum(map(len, command)) > MAX_COMMAND_BYTES:
+            raise Invalid("command", f"is longer than {MAX_COMMAND_BYTES} bytes")
+    else:
+        raise Invalid("command", "must be a shell line or a list with at least a program in it")
+    env = None
+    if action.env is not None:
+        if not isinstance(action.env, Mapping):
+            raise Invalid("env", "must map names to values")
+        env = {text("env", k): text("env", v, empty=True) for k, v in action.env.items()}
+        if any("=" in name for name in env):
+            raise Invalid("env", "has a name with `=` in it")
+    return Run(
+        command,
+        None if action.cwd is None else path("cwd", action.cwd),
+        env,
+        None if action.stdin is None else data("stdin", action.stdin),
+        seconds("timeout", action.timeout),
+        _texts("read", action.read),
+        _texts("write", action.write),
+        _texts("hosts", action.hosts),
+    )
+
+
+def checked_external(action: External) -> External:
+    return External(text("effect", action.effect, 256), text("resource", action.resource, 1 << 16))

@@ -1,0 +1,111 @@
+"""What reviewers have agreed to. Grants are kept in memory only, so a restart forgets them."""
+
+import os
+from collections.abc import Iterable
+from enum import StrEnum
+
+from msgspec import Struct
+
+from stockade.policy.access import Widening
+from stockade.policy.decision import NO_CONSENT, Capability, Consent, Need
+from stockade.policy.rules import Words
+
+
+class Scope(StrEnum):
+    ONCE = "once"
+    SESSION = "session"
+
+
+class Ticket(Struct, frozen=True):
+    """One attempt at one action."""
+
+    id: str
+    action: str
+    """`run`, `file` or `external`."""
+    digest: str
+    """Of its arguments."""
+
+
+class Grant(Struct, frozen=True):
+    id: str
+    session: str
+    ticket: Ticket
+    """The action that asked. A grant for the session serves later ones of the same kind too."""
+    need: Need
+    prefixes: tuple[Words, ...]
+    scope: Scope
+    policy_version: str
+    expires: float
+
+    @property
+    def capability(self) -> Capability:
+        return self.need.capability
+
+    @property
+    def resource(self) -> str:
+        return self.need.resource
+
+
+class Grants:
+    """One session's. No method waits, so each is atomic."""
+
+    def __init__(self, session: str) -> None:
+        self._session = session
+        self._grants: dict[str, Grant] = {}
+
+    def add(
+        self,
+        ticket: Ticket,
+        need: Need,
+        scope: Scope,
+        version: str,
+        expires: float,
+        prefixes: Iterable[Words] = (),
+    ) -> Grant:
+        covered = tuple(prefixes) if scope is Scope.SESSION else ()
+        identity = os.urandom(6).hex()
+        grant = Grant(identity, self._session, ticket, need, covered, scope, version, expires)
+        self._grants[identity] = grant
+        return grant
+
+    def live(self, version: str, now: float) -> list[Grant]:
+        self._grants = {
+            identity: grant
+            for identity, grant in self._grants.items()
+            if grant.policy_version == version and now < grant.expires
+        }
+        return list(self._grants.values())
+
+    def serving(self, ticket: Ticket, version: str, now: float) -> list[Grant]:
+        return [
+            grant
+            for grant in (self.live(version, now) if self._grants else ())
+            if grant.ticket == ticket
+            or (grant.scope is Scope.SESSION and grant.ticket.action == ticket.action)
+        ]
+
+    def spend(self, ticket: Ticket) -> None:
+        """Take away what was granted once to this ticket."""
+        for grant in list(self._grants.values()):
+            if grant.scope is Scope.ONCE and grant.ticket == ticket:
+                del self._grants[grant.id]
+
+    def revoke(self, identity: str) -> Grant | None:
+        return self._grants.pop(identity, None)
+
+    def clear(self) -> None:
+        self._grants.clear()
+
+
+def consent(grants: list[Grant]) -> Consent:
+    if not grants:
+        return NO_CONSENT
+
+    def resources(capability: Capability) -> frozenset[str]:
+        return frozenset(grant.resource for grant in grants if grant.capability is capability)
+
+    return Consent(
+        Widening(resources(Capability.READ), resources(Capability.WRITE)),
+        frozenset(grant.need for grant in grants),
+        frozenset(prefix for grant in grants for prefix in grant.prefixes),
+    )
