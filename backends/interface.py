@@ -45,7 +45,10 @@ class Site(Struct, frozen=True):
 
 
 class Command(Struct, frozen=True):
-    """The sandbox duplicates the descriptors. Without `stdin` the command reads nothing."""
+    """The sandbox duplicates the descriptors. Without `stdin` the command reads nothing.
+
+    Unless it is a terminal, every command in a sandbox has the same two pipes for its output.
+    """
 
     argv: Sequence[str]
     cwd: str

@@ -2,9 +2,11 @@
 
 import contextlib
 import hashlib
+import marshal
 import os
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import trio
 from msgspec import Struct
@@ -63,8 +65,9 @@ class Authority:
         self._asking: dict[str, tuple[Ticket, Need]] = {}
         self.on_revoke: Callable[[Grant], None] = lambda grant: None
 
-    def digest(self, value: object) -> str:
-        return hashlib.sha256(self._salt + ascii(value).encode()).hexdigest()[:32]
+    def digest(self, value: Any) -> str:
+        """Of plain values."""
+        return hashlib.blake2s(marshal.dumps(value, 2), digest_size=16, key=self._salt).hexdigest()
 
     def errand(self, kind: str, action: Action, arguments: object) -> Errand:
         self._count += 1
@@ -76,6 +79,8 @@ class Authority:
         return granting.consent(self._serving(ticket))
 
     def _serving(self, ticket: Ticket) -> list[Grant]:
+        if not self._grants:
+            return []
         return self._grants.serving(ticket, self.policy.version, trio.current_time())
 
     def decide(self, need: Need, ticket: Ticket | None = None) -> Decision:

@@ -74,5 +74,7 @@ def plan(
     if not terminal and "GIT_EDITOR" not in env and not policy.sets_git_editor:
         env["GIT_EDITOR"] = "true"  # a real one would wait for ever
     argv = (SHELL, "-c", command) if isinstance(command, str) else command
-    errand = authority.errand("run", action, (needs, cwd, action.stdin and len(action.stdin)))
+    errand = authority.errand(
+        "run", action, (argv, cwd, env, action.stdin, action.read, action.write, action.hosts)
+    )
     return Launch(errand, needs, argv, cwd, env, action.timeout)

@@ -3,17 +3,34 @@
 from collections.abc import Iterator, Mapping
 
 import trio
+from msgspec import Struct
 
 from stockade.backends import registry
 from stockade.backends.interface import Backend, Protection, Sandbox, Site, Unavailable
+from stockade.broker.pipes import Pipes
 from stockade.policy.confinement import Confinement
+
+
+class Berth(Struct):
+    """A sandbox, and what belongs to it for as long as it lasts."""
+
+    sandbox: Sandbox
+    backend: str
+    confinement: Confinement
+    pipes: Pipes
+
+    async def aclose(self) -> None:
+        try:
+            await self.sandbox.aclose()
+        finally:
+            self.pipes.close()
 
 
 class Pool:
     def __init__(self, choice: str, site: Site, nursery: trio.Nursery) -> None:
         self._choice, self._site, self._nursery = choice, site, nursery
         self._backends: dict[str, Backend] = {}
-        self._idle: list[tuple[Confinement, Sandbox, str]] = []
+        self._idle: list[Berth] = []
         self._chosen: str | None = None
 
     def prepare(self) -> None:
@@ -24,19 +41,20 @@ class Pool:
             except Unavailable:
                 pass  # `open` reports it
 
-    def take_warm(self, confinement: Confinement) -> tuple[Sandbox, str] | None:
-        """An idle sandbox and its backend's name. Those of an older Confinement are closed."""
+    def take_warm(self, confinement: Confinement) -> Berth | None:
+        """An idle sandbox. Those of an older Confinement are closed."""
         while self._idle:
-            built_for, sandbox, name = self._idle.pop()
-            if built_for is confinement or built_for == confinement:
-                return sandbox, name
-            self._nursery.start_soon(sandbox.aclose)
+            berth = self._idle.pop()
+            is_current = berth.confinement is confinement or berth.confinement == confinement
+            if is_current and berth.pipes.can_serve_again():
+                return berth
+            self._nursery.start_soon(berth.aclose)
         return None
 
-    def keep_warm(self, confinement: Confinement, sandbox: Sandbox, name: str) -> None:
-        self._idle.append((confinement, sandbox, name))
+    def keep_warm(self, berth: Berth) -> None:
+        self._idle.append(berth)
 
-    async def open(self, confinement: Confinement) -> tuple[Sandbox, str]:
+    async def open(self, confinement: Confinement) -> Berth:
         """A new sandbox from the first backend that can enforce all of the Confinement."""
         refusals: dict[str, Unavailable] = {}
         for name in self._candidates():
@@ -47,7 +65,11 @@ class Pool:
                     refusals[name] = refusal
                 else:
                     self._chosen = name
-                    return sandbox, name
+                    try:
+                        return Berth(sandbox, name, confinement, Pipes())
+                    except OSError:
+                        await sandbox.aclose()
+                        raise
         causes = "; ".join(f"{name}: {refusal.cause}" for name, refusal in refusals.items())
         remedy = next(iter(refusals.values())).remedy
         raise Unavailable(f"no backend can enforce this policy ({causes})", remedy)
@@ -78,6 +100,6 @@ class Pool:
 
     async def aclose(self) -> None:
         while self._idle:
-            await self._idle.pop()[1].aclose()
+            await self._idle.pop().aclose()
         while self._backends:
             await self._backends.popitem()[1].aclose()

@@ -12,20 +12,20 @@ import signal
 import struct
 import termios
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Literal
 
 import trio
 from msgspec import Struct
 
 from stockade.backends.interface import Command, Exit, Sandbox, SandboxLost
 from stockade.broker.nurseries import unwrapped
+from stockade.broker.pipes import Pipes, Stream
 from stockade.broker.result import Status
 
-Stream = Literal["stdout", "stderr"]
 Sink = Callable[[Stream, bytes], Awaitable[None] | None]
 
 _QUICK = 0.003  # most commands end this soon, and never need a task to read their output
 _GRACE = 0.3  # from SIGTERM to SIGKILL: enough for git to remove its locks
+_GATHER = 0.001  # a reader that is woken by every small write slows the writer down
 _CHUNK = 1 << 16
 _MAX_LEFT_IN_PIPE = 1 << 20
 
@@ -52,9 +52,9 @@ class Stop(Struct, frozen=True):
 
 
 class Process:
-    def __init__(self, sandbox: Sandbox, wiring: Wiring, keep: Sink) -> None:
+    def __init__(self, sandbox: Sandbox, pipes: Pipes, wiring: Wiring, keep: Sink) -> None:
         self._sandbox, self._wiring, self._keep = sandbox, wiring, keep
-        self._outputs: dict[Stream, int] = {}
+        self._pipes, self._outputs = pipes, pipes.readers
         self._stdin: trio.lowlevel.FdStream | None = None
         self._terminal: int | None = None
         self._running = trio.CancelScope()
@@ -66,36 +66,29 @@ class Process:
 
     def start(self, argv: Sequence[str], cwd: str, env: Mapping[str, str]) -> None:
         """Always follow this with `supervise`, unless it raises."""
-        wiring, theirs, stdin = self._wiring, list[int](), None
+        wiring, pipes, stdin = self._wiring, self._pipes, None
         try:
             if wiring.terminal:
-                self._outputs["stdout"], self._terminal = self._sandbox.open_terminal()
-                stdin = stdout = stderr = self._terminal
-                self._stdin = trio.lowlevel.FdStream(os.dup(self._outputs["stdout"]))
+                controller, self._terminal = self._sandbox.open_terminal()
+                self._outputs = {"stdout": controller}
+                os.set_blocking(controller, False)
+                self._stdin = trio.lowlevel.FdStream(os.dup(controller))
                 self.resize(*wiring.terminal)
-            else:
-                stdout = stderr = self._pipe("stdout", theirs)
-                if not wiring.merged:
-                    stderr = self._pipe("stderr", theirs)
-                if wiring.has_stdin:
-                    stdin, ours = os.pipe()
-                    theirs.append(stdin)
-                    self._stdin = trio.lowlevel.FdStream(ours)
-            terminal = wiring.terminal is not None
-            self._sandbox.start(Command(argv, cwd, env, stdin, stdout, stderr, terminal))
+                ends = self._terminal, self._terminal, self._terminal
+                self._sandbox.start(Command(argv, cwd, env, *ends, terminal=True))
+                return
+            if wiring.has_stdin:
+                stdin, ours = os.pipe()
+                self._stdin = trio.lowlevel.FdStream(ours)
+            stdout, stderr = pipes.writers
+            stderr = stdout if wiring.merged else stderr
+            self._sandbox.start(Command(argv, cwd, env, stdin, stdout, stderr))
         except BaseException:
             self._close()
             raise
         finally:
-            for descriptor in theirs:
-                os.close(descriptor)
-        for descriptor in self._outputs.values():
-            os.set_blocking(descriptor, False)
-
-    def _pipe(self, stream: Stream, theirs: list[int]) -> int:
-        self._outputs[stream], end = os.pipe()
-        theirs.append(end)
-        return end
+            if stdin is not None:
+                os.close(stdin)
 
     async def supervise(self, timeout: float | None) -> None:
         """Return, or be cancelled, only once the whole tree is dead."""
@@ -108,8 +101,9 @@ class Process:
                 with trio.CancelScope(deadline=min(now + _QUICK, self._running.deadline)):
                     await self._wait()
             if self._is_over:
-                for stream in tuple(self._outputs):
-                    await self._pump(stream)
+                if self._terminal is not None or not self._pipes.are_empty():
+                    for stream in tuple(self._outputs):
+                        await self._pump(stream)
                 return
             with unwrapped():
                 async with trio.open_nursery() as pumps:
@@ -176,13 +170,15 @@ class Process:
                 return
             if self._is_over:
                 left -= len(data)
+            elif len(data) < _CHUNK // 2 and self._terminal is None:
+                await trio.sleep(_GATHER)
             else:
                 await trio.lowlevel.checkpoint()
 
     def _close(self) -> None:
-        while self._outputs:
-            os.close(self._outputs.popitem()[1])
         if self._terminal is not None:
+            while self._outputs:
+                os.close(self._outputs.popitem()[1])
             os.close(self._terminal)
             self._terminal = None
         self.close_stdin()

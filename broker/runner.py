@@ -13,9 +13,10 @@ from stockade.broker.authority import Authority, Errand, Lapsed
 from stockade.broker.capture import Capture, decode
 from stockade.broker.events import Event, EventKind, Events
 from stockade.broker.guard.guard import Guard, Tenant
-from stockade.broker.pool import Pool
+from stockade.broker.pipes import Stream
+from stockade.broker.pool import Berth, Pool
 from stockade.broker.premises import Premises
-from stockade.broker.process import Process, Stop, Stream, Wiring
+from stockade.broker.process import Process, Stop, Wiring
 from stockade.broker.result import Result, Status
 from stockade.policy.access import Widening, judge
 from stockade.policy.confinement import Confinement, Network, PrivateFolders, compile_policy
@@ -159,9 +160,9 @@ class Runner:
             try:
                 confinement = confine(survey)
                 warm = None if widening else self.pool.take_warm(confinement)
-                sandbox, backend = warm or await self.pool.open(confinement)
-                tenant = Tenant(sandbox, confinement, widening, confine)
-                return await self._run(launch, wiring, policy, tenant, survey, backend)
+                berth = warm or await self.pool.open(confinement)
+                tenant = Tenant(berth.sandbox, confinement, widening, confine)
+                return await self._run(launch, wiring, policy, tenant, survey, berth)
             except SandboxLost:  # a warm one had died while it was idle
                 refusal = Unavailable("each new sandbox died", "look for what kills them")
             except Unavailable as error:
@@ -178,9 +179,9 @@ class Runner:
         policy: Policy,
         tenant: Tenant,
         survey: Survey,
-        backend: str,
+        berth: Berth,
     ) -> Result:
-        sandbox, confinement = tenant.sandbox, tenant.confinement
+        confinement = tenant.confinement
         identity, events = launch.errand.ticket.id, self._events
         captured = {
             "stdout": Capture(policy.limits.output),
@@ -192,7 +193,7 @@ class Runner:
             if events:
                 events.emit(Event(EventKind.OUTPUT, identity, stream=stream, data=data))
 
-        process = Process(sandbox, wiring, keep)
+        process = Process(berth.sandbox, berth.pipes, wiring, keep)
         try:
             await self._guard.admit(tenant, survey)
             try:
@@ -202,9 +203,9 @@ class Runner:
         finally:
             is_unchanged = tenant.confinement is confinement and not tenant.failure
             if process.exit and is_unchanged and not tenant.widening:
-                self.pool.keep_warm(confinement, sandbox, backend)
+                self.pool.keep_warm(berth)
             else:
-                await sandbox.aclose()
+                await berth.aclose()
         result = outcome.of_exit(process.exit, launch.argv[0], launch.cwd)
         if tenant.failure:
             result = outcome.of_refusal(tenant.failure, ran=True)
@@ -214,7 +215,7 @@ class Runner:
         result.stderr, result.lossy = decode(captured["stderr"].content())
         result.lossy |= lossy
         result.truncated = captured["stdout"].dropped + captured["stderr"].dropped
-        result.backend, result.notices = backend, tenant.notices
+        result.backend, result.notices = berth.backend, tenant.notices
         self._explain(result, launch, policy, tenant)
         return result
 

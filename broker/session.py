@@ -203,7 +203,7 @@ class Session:
 
     def _prepare_external(self, action: External) -> Work:
         needs = [Need(Capability.EXTERNAL, action.resource, variant=action.effect)]
-        errand = self._authority.errand("external", action, needs)
+        errand = self._authority.errand("external", action, (action.effect, action.resource))
 
         async def act() -> Result:
             self._authority.spend(errand.ticket, needs)

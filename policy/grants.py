@@ -53,6 +53,9 @@ class Grants:
         self._session = session
         self._grants: dict[str, Grant] = {}
 
+    def __len__(self) -> int:
+        return len(self._grants)
+
     def add(
         self,
         ticket: Ticket,

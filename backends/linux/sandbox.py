@@ -59,6 +59,7 @@ class LinuxSandbox:
     def __init__(self, warden: socket.socket, launcher: socket.socket) -> None:
         self._warden, self._launcher = warden, launcher
         self._terminals = -1
+        self._outputs: tuple[int, int] | None = None
         self._observes = self._lost = False
         self._trace = Trace()
         self._exit: Exit | None = None
@@ -75,9 +76,10 @@ class LinuxSandbox:
         encode = os.fsencode
         env = {encode(name): encode(value) for name, value in command.env.items()}
         argv = [encode(argument) for argument in command.argv]
-        descriptors = [command.stdout, command.stderr]
-        if command.stdin is not None:
-            descriptors.append(command.stdin)
+        descriptors = [] if command.stdin is None else [command.stdin]
+        if not command.terminal and self._outputs != (command.stdout, command.stderr):
+            self._outputs = command.stdout, command.stderr
+            descriptors += self._outputs
         order = (launcher.RUN, argv, encode(command.cwd), env, command.terminal)
         try:
             wire.order(self._launcher, order, descriptors)

@@ -42,17 +42,21 @@ def segments(folder: str) -> list[int]:
     return sorted(int(match[1]) for match in found if match)
 
 
+def _hash(body: bytes) -> bytes:
+    return hashlib.blake2b(body, digest_size=32).hexdigest().encode()
+
+
 def seal(fields: bytes, sequence: int, previous: bytes) -> tuple[bytes, bytes]:
     """The line for a JSON object, and its hash, which covers all of the line before it."""
     body = b'{"v":%d,"seq":%d,%s,"prev":"%s"' % (VERSION, sequence, fields[1:-1], previous)
-    digest = hashlib.sha256(body).hexdigest().encode()
+    digest = _hash(body)
     return b'%s%s%s"}\n' % (body, _SEAL, digest), digest
 
 
 def unseal(line: bytes) -> tuple[int, bytes, bytes] | None:
     """A line's number, the hash that it follows and its own. None if it was altered."""
     body = line[:-_SEAL_SIZE]
-    digest = hashlib.sha256(body).hexdigest().encode()
+    digest = _hash(body)
     start = re.match(rb'\{"v":\d+,"seq":(\d+),', body)
     if not start or line[-_SEAL_SIZE:] != b'%s%s"}\n' % (_SEAL, digest):
         return None

@@ -23,7 +23,7 @@ class AuditLog:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._head_file = self._segment_file = -1
-        self._head, self._head_bytes = Head(), b""
+        self._head = Head()
 
     def append(self, fields: Mapping[str, object]) -> None:
         """Raises OSError if the record is not in the log."""
@@ -61,7 +61,8 @@ class AuditLog:
                 return
 
     def _is_as_we_left_it(self) -> bool:
-        if self._segment_file < 0 or os.pread(self._head_file, 256, 0) != self._head_bytes:
+        """Any other writer would have made the segment longer, or found it full."""
+        if self._segment_file < 0 or self._head.size >= SEGMENT_BYTES:
             return False
         status = os.fstat(self._segment_file)
         return status.st_size == self._head.size and status.st_nlink > 0
@@ -108,8 +109,7 @@ class AuditLog:
         self._write_head()
 
     def _write_head(self) -> None:
-        self._head_bytes = self._head.encode()
-        os.pwrite(self._head_file, self._head_bytes, 0)
+        os.pwrite(self._head_file, self._head.encode(), 0)
 
     def _rotate(self) -> None:
         head = self._head

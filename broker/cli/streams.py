@@ -10,7 +10,8 @@ from collections.abc import AsyncIterator, Iterator
 
 import trio
 
-from stockade.broker.process import Process, Stream, Wiring
+from stockade.broker.pipes import Stream
+from stockade.broker.process import Process, Wiring
 from stockade.broker.terminal import TerminalReviewer
 
 FORWARDED = (

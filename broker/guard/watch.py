@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import os
+import select
 import struct
 import sys
 from collections.abc import Callable
@@ -30,6 +31,9 @@ class WatchedDisk(Disk):
         if sys.platform == "linux" and not self._is_remote(workspace):
             self.descriptor = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         self.is_deaf = self.descriptor < 0
+        self._poll = select.poll()
+        if not self.is_deaf:
+            self._poll.register(self.descriptor, select.POLLIN)
         self._stale = True
         self._listings: dict[str, Listing] = {}
         self._searched: dict[int, str] = {}
@@ -63,6 +67,8 @@ class WatchedDisk(Disk):
     def is_stale(self) -> bool:
         if self.is_deaf:
             return True
+        if not self._poll.poll(0):
+            return self._stale
         for _ in range(64):  # enough for a full queue
             try:
                 self._take(os.read(self.descriptor, 1 << 16))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import _socket
-import errno
+import fcntl
 import os
 import select
 import struct
@@ -12,6 +12,7 @@ import struct
 from stockade.backends.linux.inside import wire
 from stockade.backends.linux.inside.kernel import call
 from stockade.backends.linux.inside.observer import Observer
+from stockade.backends.linux.inside.spawner import Spawner
 
 RUN, SIGNAL, PLACES = range(3)
 
@@ -21,12 +22,11 @@ class Launcher:
         self,
         broker: _socket.socket,
         environment: dict[bytes, bytes],
-        nothing: int,
         observer: Observer | None,
     ) -> None:
-        self._broker, self._environment = broker, environment
-        self._nothing, self._observer = nothing, observer
-        self._search_path = b""
+        self._broker, self._spawner = broker, Spawner(environment)
+        self._observer = observer
+        self._outputs: list[int] = []
         # With no handler installed, nothing inside can signal pid 1. Commands inherit the defaults.
         for number in _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP}:
             _signal.signal(number, _signal.SIG_DFL)
@@ -50,6 +50,8 @@ class Launcher:
                 if ending is None:
                     return
                 self._broker.send(wire.EXITED + ending)
+                for descriptor in self._outputs:  # as they were, for the next command
+                    fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
 
     def _run(
         self,
@@ -59,11 +61,18 @@ class Launcher:
         extra: dict[bytes, bytes],
         terminal: bool,
     ) -> bytes | None:
+        """`descriptors` holds stdin if there is one, and then stdout and stderr if they are new."""
+        if len(descriptors) > 1:
+            for descriptor in self._outputs:
+                os.close(descriptor)
+            descriptors, self._outputs = descriptors[:-2], descriptors[-2:]
         in_cwd = False
         try:
             os.chdir(cwd)
             in_cwd = True
-            leader = self._spawn(argv, self._environment | extra, descriptors, terminal)
+            stdin = descriptors[0] if descriptors else 0  # which is /dev/null here
+            stdout, stderr = (stdin, stdin) if terminal else self._outputs
+            leader = self._spawner.spawn(argv, extra, (stdin, stdout, stderr, terminal))
         except OSError as error:
             return wire.EXIT.pack(0, error.errno, in_cwd, 0, 0)
         finally:
@@ -72,36 +81,6 @@ class Launcher:
         if self._observer:
             self._observer.reset()
         return self._supervise(leader)
-
-    def _spawn(
-        self, argv: list[bytes], environment: dict[bytes, bytes], fds: list[int], terminal: bool
-    ) -> int:
-        actions: list[tuple[int, int, int] | tuple[int, int, bytes, int, int]] = [
-            (os.POSIX_SPAWN_DUP2, fds[0], 1),
-            (os.POSIX_SPAWN_DUP2, fds[1], 2),
-            (os.POSIX_SPAWN_DUP2, fds[2] if len(fds) > 2 else self._nothing, 0),
-        ]
-        if terminal:
-            # A session's leader takes the first terminal that it opens. Opening it for writing
-            # would be trapped, while this process waits for the exec and cannot answer.
-            name = b"/proc/self/fd/0"
-            actions.append((os.POSIX_SPAWN_OPEN, 3, name, os.O_RDONLY | os.O_CLOEXEC, 0))
-        search_path = environment.get(b"PATH", b"/usr/bin:/bin")
-        if search_path != self._search_path:
-            os.putenv(b"PATH", search_path)  # where posix_spawnp looks
-            self._search_path = search_path
-
-        def spawn(*argv: bytes) -> int:
-            return os.posix_spawnp(
-                argv[0], argv, environment, file_actions=actions, setsid=True, setsigmask=()
-            )
-
-        try:
-            return spawn(*argv)
-        except OSError as error:
-            if error.errno != errno.ENOEXEC:
-                raise
-            return spawn(b"/bin/sh", b"-c", b'exec "$0" "$@"', *argv)  # a script with no `#!`
 
     def _supervise(self, leader: int) -> bytes | None:
         status, seconds, memory = None, 0.0, 0

@@ -84,6 +84,7 @@ def _become_launcher(plan: dict[str, Any], broker: _socket.socket) -> None:
         nothing = os.open(b"/dev/null", os.O_RDWR)  # on a read-only mount, unlike the host's
         for standard in range(3):
             os.dup2(nothing, standard)
+        os.close(nothing)
         terminals = os.open(b"/dev/pts", os.O_PATH)
     with Step("landlock"):
         confine.restrict_files(plan["ruleset"])
@@ -100,7 +101,7 @@ def _become_launcher(plan: dict[str, Any], broker: _socket.socket) -> None:
             observer = Observer(traps, plan["calls"], plan["places"], broker)
         except OSError:
             pass  # a sandbox around this one has the only listener; denials are then inferred
-    launcher = Launcher(broker, plan["environment"], nothing, observer)
+    launcher = Launcher(broker, plan["environment"], observer)
     wire.send(broker, wire.READY + bytes([observer is not None]), [terminals])
     os.close(terminals)
     launcher.serve()
