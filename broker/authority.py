@@ -84,7 +84,7 @@ class Authority:
         return self._grants.serving(ticket, self.policy.version, trio.current_time())
 
     def decide(self, need: Need, ticket: Ticket | None = None) -> Decision:
-        consent = self.consent(ticket) if ticket else NO_CONSENT
+        consent = self.consent(ticket) if ticket and self._grants else NO_CONSENT
         return decide(self.policy, self._guard.last, need, consent)
 
     async def obtain(self, errand: Errand, needs: Sequence[Need]) -> None:
@@ -93,9 +93,12 @@ class Authority:
         ticket = errand.ticket
         for _ in range(len(needs) + _MAX_ROUNDS):
             decisions = [(need, self.decide(need, ticket)) for need in needs]
-            worst = max((decision.effect.strictness for _, decision in decisions), default=0)
+            worst = Effect.ALLOW
+            for _, decision in decisions:
+                if decision.effect is not Effect.ALLOW and worst is not Effect.DENY:
+                    worst = decision.effect
             for need, decision in decisions:
-                if decision.effect.strictness == worst:
+                if decision.effect is worst:
                     self._record_decision(ticket, need, decision)
                     if decision.effect is Effect.DENY:
                         raise _refusal(need, decision.reason, decision.rule)
@@ -138,7 +141,7 @@ class Authority:
             id=new_id(),
             action=errand.action,
             capability=need.capability,
-            resource=need.resource,
+            resource=need.text,
             reason=decision.reason,
             rule=decision.rule,
             message=wording.sentence(need, "needs approval", decision.reason, decision.rule),
@@ -204,7 +207,7 @@ class Authority:
         if result.denials:
             outcome |= {"denials": result.denials, "workspace": self.policy.workspace}
         try:
-            self._record("outcome", ticket, outcome, duration=round(result.duration, 6))
+            self._record("outcome", ticket, outcome, duration=result.duration)
         except Refused as refusal:
             if result.reason != refusal.result.reason:
                 result.notices.append("The outcome could not be written to the audit log.")

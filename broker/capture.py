@@ -2,6 +2,9 @@
 
 from collections import deque
 
+from stockade.broker.pipes import Stream
+from stockade.broker.result import Result
+
 
 class Capture:
     def __init__(self, limit: int) -> None:
@@ -32,6 +35,26 @@ class Capture:
         if not self._head:
             return tail
         return b"%s\n[%d bytes dropped]\n%s" % (self._head, self.dropped, tail[-self._half :])
+
+
+class Output:
+    """Both of a command's streams."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._streams: dict[Stream, Capture] = {}
+
+    def add(self, stream: Stream, data: bytes) -> None:
+        if stream not in self._streams:
+            self._streams[stream] = Capture(self._limit)
+        self._streams[stream].add(data)
+
+    def put_into(self, result: Result) -> None:
+        for stream, capture in self._streams.items():
+            text, is_lossy = decode(capture.content())
+            setattr(result, stream, text)
+            result.lossy |= is_lossy
+            result.truncated += capture.dropped
 
 
 def decode(data: bytes) -> tuple[str, bool]:

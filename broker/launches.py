@@ -1,7 +1,6 @@
 """Turns a Run into what is decided on and what is started."""
 
 import os
-import shlex
 from collections.abc import Sequence
 
 from stockade.broker import places, validation
@@ -22,8 +21,7 @@ SHELL = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
 
 
 def command_need(command: shell.Command, variant: str = "") -> Need:
-    text = command if isinstance(command, str) else shlex.join(command)
-    return Need(Capability.RUN, text, command, variant)
+    return Need(Capability.RUN, "", command, variant)
 
 
 def host_need(entry: str) -> Need:
@@ -55,8 +53,10 @@ def plan(
     policy, env = authority.policy, dict(action.env or {})
     command = action.command if isinstance(action.command, str) else tuple(map(str, action.command))
     needs = [command_need(command, authority.digest(sorted(env.items())) if env else "")]
-    for capability, entries in ((Capability.WRITE, action.write), (Capability.READ, action.read)):
-        needs += (Need(capability, places.on_host(str(entry), policy, host)) for entry in entries)
+    for entry in action.write:
+        needs.append(Need(Capability.WRITE, places.on_host(str(entry), policy, host)))
+    for entry in action.read:
+        needs.append(Need(Capability.READ, places.on_host(str(entry), policy, host)))
     for entry in action.hosts:
         try:
             needs.append(host_need(entry))

@@ -10,7 +10,7 @@ from msgspec import Struct
 from stockade.backends.interface import Call, Protection, SandboxLost, Site, Unavailable
 from stockade.broker import outcome
 from stockade.broker.authority import Authority, Errand, Lapsed
-from stockade.broker.capture import Capture, decode
+from stockade.broker.capture import Output
 from stockade.broker.events import Event, EventKind, Events
 from stockade.broker.guard.guard import Guard, Tenant
 from stockade.broker.pipes import Stream
@@ -41,7 +41,7 @@ class Launch(Struct, frozen=True):
     timeout: float | None
 
 
-class Running(Struct):
+class Running(Struct, eq=False):
     launch: Launch
     tenant: Tenant
     process: Process
@@ -183,13 +183,10 @@ class Runner:
     ) -> Result:
         confinement = tenant.confinement
         identity, events = launch.errand.ticket.id, self._events
-        captured = {
-            "stdout": Capture(policy.limits.output),
-            "stderr": Capture(policy.limits.output),
-        }
+        output = Output(policy.limits.output)
 
         def keep(stream: Stream, data: bytes) -> None:
-            captured[stream].add(data)
+            output.add(stream, data)
             if events:
                 events.emit(Event(EventKind.OUTPUT, identity, stream=stream, data=data))
 
@@ -211,10 +208,7 @@ class Runner:
             result = outcome.of_refusal(tenant.failure, ran=True)
         if stop := process.stopped:
             result.status, result.reason, result.message = stop.status, stop.reason, stop.message
-        result.stdout, lossy = decode(captured["stdout"].content())
-        result.stderr, result.lossy = decode(captured["stderr"].content())
-        result.lossy |= lossy
-        result.truncated = captured["stdout"].dropped + captured["stderr"].dropped
+        output.put_into(result)
         result.backend, result.notices = berth.backend, tenant.notices
         self._explain(result, launch, policy, tenant)
         return result
@@ -233,13 +227,13 @@ class Runner:
             errand = launch.errand
             self._events.emit(Event(EventKind.STARTED, errand.ticket.id, action=errand.action))
         timeout = min(filter(None, (launch.timeout, policy.limits.timeout)), default=None)
-        lasting = [grant.expires for grant in grants if grant.scope is Scope.SESSION]
-        if lasting:
-            process.stop_at(min(lasting), _GRANT_LAPSED)
+        for grant in grants:
+            if grant.scope is Scope.SESSION:
+                process.stop_at(grant.expires, _GRANT_LAPSED)
         try:
             await process.supervise(timeout)
         finally:
-            self._running[:] = [other for other in self._running if other is not running]
+            self._running.remove(running)
 
     def _explain(self, result: Result, launch: Launch, policy: Policy, tenant: Tenant) -> None:
         trace = tenant.sandbox.trace()

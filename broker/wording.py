@@ -45,7 +45,7 @@ REASONS = {
 
 
 def doing(need: Need) -> str:
-    resource = need.resource if len(need.resource) <= 200 else need.resource[:200] + "…"
+    resource = need.text if len(need.text) <= 200 else need.text[:200] + "…"
     if need.capability is Capability.RUN:
         resource = f"`{resource}`"
     return printable(f"{_DOING.get(need.capability, f'`{need.variant}` on')} {resource}")

@@ -1,6 +1,7 @@
 """The one function that says allow, ask or deny. It touches nothing but its arguments."""
 
 import fnmatch
+import shlex
 from enum import StrEnum
 
 from msgspec import Struct
@@ -30,10 +31,17 @@ class Need(Struct, frozen=True):
 
     capability: Capability
     resource: str
-    """A canonical path, a `host:port`, a command as text, or an External's resource."""
+    """A canonical path, a `host:port`, or an External's resource. Empty for a command."""
     command: shell.Command = ()
     variant: str = ""
     """An External's effect. For a command, a digest of the variables that it overrides, if any."""
+
+    @property
+    def text(self) -> str:
+        """The resource, or the command as a person would type it."""
+        if isinstance(self.command, str):
+            return self.command
+        return shlex.join(self.command) if self.command else self.resource
 
 
 class Consent(Struct, frozen=True):
@@ -59,6 +67,8 @@ NO_CONSENT = Consent()
 
 def decide(policy: Policy, survey: Survey, need: Need, consent: Consent = NO_CONSENT) -> Decision:
     """Hard denials come first, then scope, rules and consent, then whether one may ask."""
+    if need.capability is Capability.RUN and policy.runs_anything:
+        return Decision(Effect.ALLOW, "in_scope", "profile: " + policy.profile, policy.version)
     prefixes: list[Words] = []
     if need.capability in (Capability.READ, Capability.WRITE):
         write = need.capability is Capability.WRITE

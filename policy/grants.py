@@ -43,7 +43,7 @@ class Grant(Struct, frozen=True):
 
     @property
     def resource(self) -> str:
-        return self.need.resource
+        return self.need.text
 
 
 class Grants:

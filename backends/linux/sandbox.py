@@ -59,6 +59,7 @@ class LinuxSandbox:
     def __init__(self, warden: socket.socket, launcher: socket.socket) -> None:
         self._warden, self._launcher = warden, launcher
         self._terminals = -1
+        self._env: tuple[dict[str, str], dict[bytes, bytes]] = {}, {}
         self._outputs: tuple[int, int] | None = None
         self._observes = self._lost = False
         self._trace = Trace()
@@ -73,14 +74,15 @@ class LinuxSandbox:
 
     def start(self, command: Command) -> None:
         self._trace, self._exit = Trace(observed=self._observes), None
-        encode = os.fsencode
-        env = {encode(name): encode(value) for name, value in command.env.items()}
-        argv = [encode(argument) for argument in command.argv]
+        if command.env != self._env[0]:
+            encoded = {os.fsencode(name): os.fsencode(v) for name, v in command.env.items()}
+            self._env = dict(command.env), encoded
+        cwd, *argv = os.fsencode("\0".join((command.cwd, *command.argv))).split(b"\0")
         descriptors = [] if command.stdin is None else [command.stdin]
         if not command.terminal and self._outputs != (command.stdout, command.stderr):
             self._outputs = command.stdout, command.stderr
             descriptors += self._outputs
-        order = (launcher.RUN, argv, encode(command.cwd), env, command.terminal)
+        order = (launcher.RUN, argv, cwd, self._env[1], command.terminal)
         try:
             wire.order(self._launcher, order, descriptors)
         except ConnectionError:

@@ -132,8 +132,7 @@ class Guard:
         if tenant.widening.write:
             self._sweep = self._plan_sweep()
         if not self._tenants:
-            with contextlib.suppress(OSError):
-                self._janitor.set_busy(False)
+            self._janitor.set_busy(False)
 
     def note_written(self, path: str) -> None:
         """A dotenv file is no secret for as long as it stays as the session left it."""

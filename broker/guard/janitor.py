@@ -6,6 +6,7 @@ does it start Python, which sweeps the workspace and removes the session's folde
 
 import contextlib
 import marshal
+import mmap
 import os
 import subprocess
 from typing import Any
@@ -22,9 +23,10 @@ class Janitor:
         self._folder = folder
         self._written: Sweep | None = None
         with contextlib.ExitStack() as undo:
-            self._busy = os.open(f"{folder}/busy", os.O_WRONLY | os.O_CREAT, 0o600)
-            undo.callback(os.close, self._busy)
-            self.set_busy(False)
+            with open(f"{folder}/busy", "w+b", buffering=0) as flag:
+                flag.write(b"0")
+                self._busy = mmap.mmap(flag.fileno(), 1)
+            undo.callback(self._busy.close)
             waiting, self.lifeline = os.pipe()
             undo.callback(os.close, self.lifeline)
             cleaner = interpreter.command(f"{__name__}:clean_up", folder, needs=(msgspec,))
@@ -57,13 +59,13 @@ class Janitor:
 
     def set_busy(self, busy: bool) -> None:
         """What appears while no command runs is the user's, and is not swept."""
-        os.pwrite(self._busy, b"1" if busy else b"0", 0)
+        self._busy[0] = ord("1" if busy else "0")
 
     def dismiss(self) -> None:
         self._process.kill()
         self._process.wait()
         os.close(self.lifeline)
-        os.close(self._busy)
+        self._busy.close()
 
 
 def clean_up(folder: str) -> None:
