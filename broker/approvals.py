@@ -50,14 +50,16 @@ WITHDRAWN = Silence("")
 
 
 class Pending:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, patience: float) -> None:
         self.request = request
         self.outcome: Answer | Silence | None = None
-        self.waiting = trio.CancelScope()
+        self.waiting = trio.CancelScope(deadline=trio.current_time() + patience)
 
     def resolve(self, outcome: Answer | Silence) -> bool:
         if self.outcome is not None:
             return False
+        if isinstance(outcome, Answer) and trio.current_time() >= self.waiting.deadline:
+            return False  # a reviewer that blocks, or shields itself, outlasts its cancellation
         self.outcome = outcome
         self.waiting.cancel()
         return True
@@ -82,27 +84,33 @@ class Approvals:
     def __init__(
         self, reviewer: Reviewer | None, events: Events, parent: "Approvals | None"
     ) -> None:
-        self._reviewer, self._events = reviewer, events
+        self.reviewer, self._events = reviewer, events
         self._pending: dict[str, Pending] = {}
-        self._answerable: dict[str, Pending] = parent._answerable if parent else {}
+        self._answerable: dict[str, Pending] = {}
+        # A session answers for its children, and never for its parent or siblings.
+        self._lineage: list[Approvals] = [self, *(parent._lineage if parent else ())]
 
     @property
     def has_reviewer(self) -> bool:
-        return self._reviewer is not None or self._events.has_reviewer
+        return self.reviewer is not None or self._events.has_reviewer
 
     async def ask(self, request: Request, action_id: str, patience: float) -> Answer | Silence:
-        pending = self._pending[request.id] = self._answerable[request.id] = Pending(request)
+        pending = self._pending[request.id] = Pending(request, patience)
+        for approvals in self._lineage:
+            approvals._answerable[request.id] = pending
         self._events.emit(Event(EventKind.APPROVAL_REQUESTED, action_id, request=request))
         try:
-            with pending.waiting, trio.move_on_after(patience):
-                if self._reviewer:
-                    pending.resolve(await self._consult(self._reviewer, request))
+            with pending.waiting:
+                if self.reviewer:
+                    pending.resolve(await self._consult(self.reviewer, request))
                 while self.has_reviewer:
                     await trio.sleep(0.25)
                 pending.resolve(Silence("no_reviewer"))
         finally:
             pending.resolve(Silence("approval_timeout"))
-            del self._pending[request.id], self._answerable[request.id]
+            del self._pending[request.id]
+            for approvals in self._lineage:
+                del approvals._answerable[request.id]
             answer = pending.outcome if isinstance(pending.outcome, Answer) else None
             resolved = Event(EventKind.APPROVAL_RESOLVED, action_id, request=request, answer=answer)
             self._events.emit(resolved)

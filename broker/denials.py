@@ -58,7 +58,8 @@ class Reporter:
         for denial in filter(None, found):
             denials.setdefault(denial.resource, denial)
         result.denials = list(denials.values())[:_MAX_DENIALS]
-        if result.status is Status.FAILED and result.denials and result.reason != "sandbox_lost":
+        has_failed = result.status is Status.FAILED and result.reason != "sandbox_lost"
+        if result.denials and (has_failed or self._is_half_done(result)):
             first, more = result.denials[0], len(denials) - 1
             doing = {"read": "reading", "write": "writing", "network": "connecting to"}[first.kind]
             remedy = "it can be approved" if first.grantable else "no approval allows it"
@@ -67,6 +68,15 @@ class Reporter:
                 f"The command failed after the sandbox stopped it from {doing} {first.resource!r}"
                 f"{f' (and {more} more)' if more else ''}; {remedy}."
             )
+
+    def _is_half_done(self, result: Result) -> bool:
+        """Git reports an error over a protected file, leaves it as it was, and exits with 0."""
+        errors = "\n".join(re.findall(r"(?m)^error: .*", result.stderr or result.stdout))
+        return result.ok and any(
+            denial.resource in self._survey.protected
+            and os.path.basename(denial.resource) in errors
+            for denial in result.denials
+        )
 
     def _observed(self, call: Call, target: str) -> Denial | None:
         if call is Call.BIND:

@@ -45,6 +45,7 @@ class Events:
     def __init__(self, parent: "Events | None") -> None:
         self._parent = parent
         self._listeners: dict[trio.MemorySendChannel[Event], bool] = {}
+        self._is_closed = False
 
     def __bool__(self) -> bool:
         return bool(self._listeners or self._parent)
@@ -59,6 +60,8 @@ class Events:
     def listen(self, *, review: bool) -> trio.MemoryReceiveChannel[Event]:
         send, receive = trio.open_memory_channel[Event](math.inf)
         self._listeners[send] = review
+        if self._is_closed:
+            self.close()
         return receive
 
     def emit(self, event: Event) -> None:
@@ -73,5 +76,6 @@ class Events:
             self._parent.emit(event)
 
     def close(self) -> None:
+        self._is_closed = True
         while self._listeners:
             self._listeners.popitem()[0].close()

@@ -70,7 +70,9 @@ def plan(
             authority.decide(Need(Capability.READ, cwd)).effect is not Effect.ALLOW
         ):
             message = f"The cwd {printable(cwd)} is outside the roots; name it in `read` to ask."
-            raise Refused(Result(Status.DENIED, "cwd_outside_roots", message))
+            refusal = Result(Status.DENIED, "cwd_outside_roots", message)
+            authority.finish(authority.errand("run", action, cwd).ticket, refusal)
+            raise Refused(refusal)
     if not terminal and "GIT_EDITOR" not in env and not policy.sets_git_editor:
         env["GIT_EDITOR"] = "true"  # a real one would wait for ever
     argv = (SHELL, "-c", command) if isinstance(command, str) else command

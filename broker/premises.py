@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Container, Iterable
 
 import msgspec
@@ -19,6 +20,8 @@ class Premises:
         self._host = host
         self._private: dict[str, PrivateFolders] = {}
         self._made: dict[str, folders.Birth] = {}
+        self._holders = 0
+        self._held: list[str] = []
         self.folder = folders.make_session(host.runtimes)
         self.temporary_workspace = f"{self.folder}/workspace"
         try:
@@ -66,22 +69,34 @@ class Premises:
         return PrivateFolders(home, cache, self.tmp, self.shm)
 
     def make_roots(
-        self, roots: Iterable[str], files: Container[str], dirs: Container[str]
+        self, roots: Iterable[str], files: Container[str], dirs: Container[str], command: str = ""
     ) -> list[str]:
         """Only what exists can be granted to a command, so a missing writable root is made.
 
-        It is a file if its name has a suffix, unless it is known to be among `files` or `dirs`.
+        `files` and `dirs` are what earlier commands tried to make.
         """
         made: dict[str, folders.Birth] = {}
         for root in roots:
             if not os.path.lexists(root):
-                is_file = root in files or (root not in dirs and bool(os.path.splitext(root)[1]))
+                is_file = root in files or (root not in dirs and _seems_a_file(root, command))
                 with contextlib.suppress(OSError):  # then the command could not have made it either
                     made |= folders.make_root(root, is_folder=not is_file)
         if made:
             self._made |= made
             self.janitor.record_made(self._made)
         return list(made)
+
+    def hold_roots(self, made: Iterable[str]) -> None:
+        """For a widened command. Another may have been granted the same, so all stay until the
+        last of them calls `release_roots`."""
+        self._holders += 1
+        self._held[:0] = made
+
+    def release_roots(self) -> None:
+        self._holders -= 1
+        if not self._holders:
+            self.unmake_roots(self._held)
+            self._held.clear()
 
     def unmake_roots(self, made: Iterable[str], wanted: Container[str] = ()) -> None:
         """Remove those that no command has used."""
@@ -99,3 +114,13 @@ class Premises:
             folders.remove_session(self.folder)
         finally:
             self.janitor.dismiss()
+
+
+def _seems_a_file(path: str, command: str) -> bool:
+    """By how the command uses its name, or else by whether that has a suffix."""
+    name = re.escape(os.path.basename(path))
+    mention = rf"""\s*["']?([^\s"'>]{{0,4096}}/)?{name}(?![^\s"';&|)])"""
+    if re.search(rf"(>|\btouch |\btee (-a )?|\bopen\(){mention}", command):
+        return True
+    is_folder = re.search(rf"/{name}/|\bmkdir (-p )?{mention}", command)
+    return not is_folder and bool(os.path.splitext(path)[1])

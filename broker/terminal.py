@@ -1,8 +1,10 @@
 """The reviewer that asks the person at the terminal."""
 
 import os
+import shlex
 import termios
 import tty
+from collections.abc import Iterator
 
 import trio
 
@@ -53,12 +55,25 @@ class TerminalReviewer:
                 os.close(terminal)
 
 
+def _question(request: Request) -> Iterator[str]:
+    """Nothing is cut short, since the part left out could be the one that matters."""
+    yield f"stockade: {request.message}"
+    yield f"  {request.capability}: {request.resource}"
+    if isinstance(action := request.action, Run):
+        if request.capability != "run":
+            line = action.command
+            yield f"  for: {line if isinstance(line, str) else shlex.join(map(str, line))}"
+        if action.cwd is not None:
+            yield f"  in: {action.cwd}"
+        if action.env:
+            yield f"  setting: {', '.join(action.env)}"
+    for prefix in request.prefixes:
+        yield f"  [s] covers: {shlex.join(prefix)} ..."
+    yield "Allow? [y] once  [s] for this session  [n] no "
+
+
 async def _ask(terminal: int, request: Request) -> Answer:
-    lines = [f"stockade: {request.message}", f"  {request.capability}: {request.resource}"]
-    if isinstance(request.action, Run) and request.capability != "run":
-        lines.append(f"  for: {request.action.command!r:.500}")
-    lines.append("Allow? [y] once  [s] for this session  [n] no ")
-    text = "\x1b[0m\r\n" + "\r\n".join(map(printable, lines))
+    text = "\x1b[0m\r\n" + "\r\n".join(map(printable, _question(request)))
     os.write(terminal, text.encode())
     verdict = "withdrawn"
     try:

@@ -3,10 +3,13 @@
 import json
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from stockade.broker.result import Denial, DenialKind
-from stockade.policy import hosts, paths
+from stockade.broker.session import Session
+from stockade.policy import paths
+from stockade.policy.decision import Decision
+from stockade.policy.profiles import Effect
 
 _KEYS = {DenialKind.READ: "read", DenialKind.WRITE: "write", DenialKind.NETWORK: "hosts"}
 _FLAGS = {
@@ -16,33 +19,44 @@ _FLAGS = {
 }
 
 
-def _root_for(denial: Denial, workspace: str) -> str | None:
-    """What to name so that the same command would get through. None if nothing would."""
-    if denial.kind is DenialKind.NETWORK and not denial.resource.startswith("/"):
-        host, port = hosts.parse_endpoint(denial.resource)
-        address = hosts.as_address(host)
-        is_local_service = address is not None and address.is_loopback and port != 53
-        return denial.resource if denial.grantable or is_local_service else None
+def _root_for(denial: Denial) -> str | None:
+    """The root or host with which the same command would get through. None if nothing would."""
+    if denial.kind is DenialKind.NETWORK:
+        return denial.resource if denial.grantable else None
     if not denial.grantable:
         return None
-    if paths.within(denial.resource, workspace):
-        return denial.resource
     return next(step for step in paths.lineage(denial.resource) if os.path.lexists(step))
 
 
-def lines(denials: Sequence[Denial], workspace: str) -> Iterator[str]:
+async def protections(denials: Sequence[Denial], session: Session) -> dict[Denial, Decision]:
+    """The denials that come from a default protection, which a root does not lift."""
+    found = {}
     for denial in denials:
-        root = _root_for(denial, workspace)
-        remedy = (
-            f"allow it with {_FLAGS[denial.kind]} {shlex.quote(root)}"
-            if root
-            else "no flag allows it"
-        )
+        if denial.grantable and denial.kind is not DenialKind.NETWORK:
+            decision = await session.check(denial.kind, denial.resource)
+            if not decision.rule.startswith("outside:"):
+                found[denial] = decision
+    return found
+
+
+def _remedy(denial: Denial, protection: Decision | None) -> str:
+    root = denial.resource if protection else _root_for(denial)
+    if root is None:
+        return "no flag allows it"
+    asking = " --approval on-request" if protection and protection.effect is Effect.DENY else ""
+    return f"allow it with {_FLAGS[denial.kind]} {shlex.quote(root)}{asking}"
+
+
+def lines(denials: Sequence[Denial], protected: Mapping[Denial, Decision]) -> Iterator[str]:
+    for denial in denials:
+        remedy = _remedy(denial, protected.get(denial))
         yield f"blocked {denial.kind} {denial.resource} ({denial.evidence}); {remedy}"
 
 
-def policy_lines(denials: Sequence[Denial], workspace: str) -> Iterator[str]:
+def policy_lines(denials: Sequence[Denial], protected: Mapping[Denial, Decision]) -> Iterator[str]:
     for kind, key in _KEYS.items():
-        roots = dict.fromkeys(_root_for(d, workspace) for d in denials if d.kind is kind)
-        if entries := [root for root in roots if root]:
+        roots = (_root_for(d) for d in denials if d.kind is kind and d not in protected)
+        if entries := [root for root in dict.fromkeys(roots) if root]:
             yield f"{key} = {json.dumps(entries, ensure_ascii=False)}"
+    for denial, protection in protected.items():
+        yield f"# No policy line lifts a default protection; {_remedy(denial, protection)}"

@@ -1,20 +1,26 @@
 """`stockade run`."""
 
+import os
+from collections.abc import Iterable
 from typing import Any
 
 import click
 import trio
 
+from stockade.broker.approvals import Answer, Request
 from stockade.broker.cli import streams
 from stockade.broker.cli.entry import REFUSED
 from stockade.broker.cli.group import say
 from stockade.broker.cli.options import policy_options, session_keywords
-from stockade.broker.result import Result, Status
+from stockade.broker.result import Denial, Result, Status
 from stockade.broker.session import open_session
 from stockade.broker.terminal import TerminalReviewer
 from stockade.broker.text import printable
+from stockade.policy import paths
 from stockade.policy.actions import Run
+from stockade.policy.decision import Decision
 from stockade.policy.errors import PolicyError
+from stockade.policy.profiles import Effect
 
 _EXIT_CODES = {
     Status.TIMEOUT: 124,
@@ -40,33 +46,59 @@ def command(
     """
     if bool(argv) == (line is not None):
         raise click.UsageError("Give either a command after `--`, or a shell line with -c.")
-    action = Run(argv if line is None else line)
+    words = argv if line is None else line
     try:
-        result, workspace = trio.run(_run, action, session_keywords(flags), as_json)
+        result, protected = trio.run(_run, words, session_keywords(flags), as_json)
     except PolicyError as error:
-        result, workspace = Result(Status.INVALID, "invalid_policy", str(error)), ""
+        result, protected = Result(Status.INVALID, "invalid_policy", str(error)), {}
     if as_json:
         import json
 
         click.echo(json.dumps(result.to_dict()))
     else:
-        _report(result, workspace)
+        _report(result, protected)
     if suggest and result.denials:
         from stockade.broker.cli import advice
 
-        for line in advice.policy_lines(result.denials, workspace):
+        for line in advice.policy_lines(result.denials, protected):
             click.echo(printable(line), err=True)
     return exit_code(result)
 
 
-async def _run(action: Run, keywords: dict[str, Any], as_json: bool) -> tuple[Result, str]:
-    reviewer = TerminalReviewer() if TerminalReviewer.is_possible() else None
-    async with open_session(**keywords, reviewer=reviewer) as session:
-        wiring = streams.wiring(reviewer, stream_output=not as_json)
-        return await session._perform(action, wiring), session.workspace
+async def _run(
+    command: str | tuple[str, ...], keywords: dict[str, Any], as_json: bool
+) -> tuple[Result, dict[Denial, Decision]]:
+    """The result, and which of its denials come from a default protection."""
+    terminal = TerminalReviewer() if TerminalReviewer.is_possible() else None
+    named = {key: _named_exactly(keywords.get(key, ())) for key in ("read", "write")}
+
+    async def reviewer(request: Request) -> bool | Answer:
+        """A flag that names a protected path is the user's approval for it."""
+        if request.resource in named.get(request.capability, ()):
+            return True
+        return await terminal(request) if terminal else False
+
+    async with open_session(**keywords, reviewer=terminal) as session:
+        for key, entries in named.items():
+            named[key] = [p for p in entries if (await session.check(key, p)).effect is Effect.ASK]
+        if any(named.values()):
+            session._approvals.reviewer = reviewer
+        action = Run(command, read=named["read"], write=named["write"])
+        result = await session._perform(action, streams.wiring(terminal, stream_output=not as_json))
+        if not (result.denials and result.backend):
+            return result, {}
+        from stockade.broker.cli import advice
+
+        return result, await advice.protections(result.denials, session)
 
 
-def _report(result: Result, workspace: str) -> None:
+def _named_exactly(entries: Iterable[str]) -> list[str]:
+    """Without those that lead through a link, which a command could have aimed."""
+    spelled = (os.path.normpath(os.path.expanduser(entry)) for entry in entries)
+    return [path for path in spelled if path == paths.canonical(path)]
+
+
+def _report(result: Result, protected: dict[Denial, Decision]) -> None:
     for notice in result.notices:
         say(notice)
     if result.reason not in ("exited", "signalled") and result.status is not Status.BLOCKED:
@@ -74,7 +106,7 @@ def _report(result: Result, workspace: str) -> None:
     if result.denials and result.backend:
         from stockade.broker.cli import advice
 
-        for line in advice.lines(result.denials, workspace):
+        for line in advice.lines(result.denials, protected):
             say(line)
 
 
