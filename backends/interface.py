@@ -100,6 +100,9 @@ class Sandbox(Protocol):
     async def wait(self) -> Exit:
         """Wait until the command has exited and all that it started is dead. Safe to cancel."""
 
+    def poll(self, seconds: float) -> Exit | None:
+        """The same, blocking for at most that long. It may always return None."""
+
     def signal(self, number: int, *, everyone: bool = False) -> None:
         """Signal the command's process group, or every process that it started."""
 

@@ -23,7 +23,8 @@ from stockade.broker.result import Status
 
 Sink = Callable[[Stream, bytes], Awaitable[None] | None]
 
-_QUICK = 0.003  # most commands end this soon, and never need a task to read their output
+_MOMENT = 0.002
+_QUICK = 0.005  # a command that ends this soon never needs a task to read its output
 _GRACE = 0.3  # from SIGTERM to SIGKILL: enough for git to remove its locks
 _GATHER = 0.001  # a reader that is woken by every small write slows the writer down
 _CHUNK = 1 << 16
@@ -90,14 +91,22 @@ class Process:
             if stdin is not None:
                 os.close(stdin)
 
-    async def supervise(self, timeout: float | None) -> None:
-        """Return, or be cancelled, only once the whole tree is dead."""
+    async def supervise(self, timeout: float | None, *, alone: bool) -> None:
+        """Return, or be cancelled, only once the whole tree is dead.
+
+        A command that runs `alone` is first awaited without the event loop, for less time than a
+        thread may keep the GIL. Waking through the loop would add a tenth to a short command.
+        """
         now = trio.current_time()
         if timeout:
             late = f"The command was stopped after {timeout:g} s; allow it more time."
             self.stop_at(now + timeout, Stop(Status.TIMEOUT, "timeout", late))
         try:
-            if self._wiring.attend is None:
+            if self._wiring.attend is None and alone:
+                await trio.lowlevel.checkpoint()
+                self.exit = self._sandbox.poll(_MOMENT)
+                self._is_over = self.exit is not None
+            elif self._wiring.attend is None:
                 with trio.CancelScope(deadline=min(now + _QUICK, self._running.deadline)):
                     await self._wait()
             if self._is_over:

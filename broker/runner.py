@@ -104,18 +104,21 @@ class Runner:
                 await self._guard.current()
         if not widening:
             return await self._try(launch, wiring, policy, widening, None)
-        made = self._make_roots(sorted(widening.write), widening)
+        made = self._make_roots(sorted(widening.write), widening, " ".join(launch.argv))
         private = self._premises.fresh(policy)
+        self._premises.hold_roots(made)
         try:
             await self._guard.current()
             return await self._try(launch, wiring, policy, widening, private)
         finally:
-            self._premises.unmake_roots(made)
+            self._premises.release_roots()
             if private:
                 with trio.CancelScope(shield=True):
                     await trio.to_thread.run_sync(self._premises.discard, private)
 
-    def _make_roots(self, roots: Sequence[str], widening: Widening = _NO_WIDENING) -> list[str]:
+    def _make_roots(
+        self, roots: Sequence[str], widening: Widening = _NO_WIDENING, command: str = ""
+    ) -> list[str]:
         """A protected name in a writable folder needs no making: it only stops being reserved."""
         policy, survey = self._authority.policy, self._guard.last
 
@@ -126,7 +129,7 @@ class Runner:
             root for root in roots if may_write(root) and not may_write(os.path.dirname(root))
         ]
         files, folders = self._wanted[Call.CREATE], self._wanted[Call.MAKE_FOLDER]
-        return self._premises.make_roots(wanted, files, folders)
+        return self._premises.make_roots(wanted, files, folders, command)
 
     def _widening(self, launch: Launch) -> Widening:
         """Exactly the paths that it named and that the policy alone does not allow."""
@@ -231,7 +234,7 @@ class Runner:
             if grant.scope is Scope.SESSION:
                 process.stop_at(grant.expires, _GRANT_LAPSED)
         try:
-            await process.supervise(timeout)
+            await process.supervise(timeout, alone=len(self._running) == 1)
         finally:
             self._running.remove(running)
 

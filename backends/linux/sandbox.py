@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import select
 import socket
 
 import trio
@@ -58,6 +59,8 @@ async def answer(source: socket.socket) -> tuple[bytes, list[int]]:
 class LinuxSandbox:
     def __init__(self, warden: socket.socket, launcher: socket.socket) -> None:
         self._warden, self._launcher = warden, launcher
+        self._poll = select.poll()
+        self._poll.register(launcher, select.POLLIN)
         self._terminals = -1
         self._env: tuple[dict[str, str], dict[bytes, bytes]] = {}, {}
         self._outputs: tuple[int, int] | None = None
@@ -96,6 +99,11 @@ class LinuxSandbox:
                 await trio.lowlevel.wait_readable(self._launcher)
             except trio.ClosedResourceError:
                 pass  # `trace` took the last message
+            self._receive()
+        return self._exit
+
+    def poll(self, seconds: float) -> Exit | None:
+        if self._exit is None and not self._lost and self._poll.poll(seconds * 1000):
             self._receive()
         return self._exit
 
