@@ -29,7 +29,8 @@ def narrowed(
     passed = dict(parent.env)
     if settings.env is not None or own.has_defaults != parent.has_defaults:
         assigned = dict(entry.split("=", 1) for entry in settings.env or () if "=" in entry)
-        passed = {name: passed[name] for name, _ in own.env if name in passed} | assigned
+        names = (*dict(own.env), *(settings.env or ()))
+        passed = {name: passed[name] for name in names if name in passed} | assigned
     return msgspec.structs.replace(
         parent,
         parent=parent,

@@ -5,6 +5,7 @@ import shlex
 from enum import StrEnum
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stockade.policy import hosts, rules, shell
 from stockade.policy.access import Verdict, Widening, judge
@@ -77,7 +78,10 @@ def decide(policy: Policy, survey: Survey, need: Need, consent: Consent = NO_CON
         verdict = _by_rules(policy, need, consent, prefixes)
         ancestor = policy.parent
         while ancestor:
-            verdict = _stricter(verdict, _by_rules(ancestor, need, consent, prefixes))
+            seen = need
+            if need.capability is Capability.RUN and not {*policy.env} <= {*ancestor.env}:
+                seen = replace(need, variant="child")  # its variables are overrides up there
+            verdict = _stricter(verdict, _by_rules(ancestor, seen, consent, prefixes))
             ancestor = ancestor.parent
         if verdict.effect is Effect.ASK and need in consent.needs:
             verdict = Verdict(Effect.ALLOW, "granted", "grant")

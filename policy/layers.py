@@ -47,7 +47,8 @@ def gather(
     files = [f for f in (user, local if is_trusted else None, named) if f]
     for each in files:
         _check(each, files)
-    default = _default(files, named, must_choose=profile is None)
+    usual = (local and is_trusted and _only_profile(local)) or str(Profile.WORKSPACE_WRITE)
+    default = _default(files, named, must_choose=profile is None) or usual
     name = default if profile is None else profile
     everything = [*files, local] if local and not is_trusted else files
     is_local_only = bool(local and name in local.profiles) and not _defines(name, files)
@@ -60,20 +61,21 @@ def gather(
     notices = []
     if local:
         _check(local, everything)
-        if wanted := (name if name in local.profiles else local.default or _only_profile(local)):
-            local_base, chain = _chain(wanted, everything)
-            chain = [layer for layer in chain if layer.source.startswith(f"{local.path} ")]
-            widens = narrowest(base, local_base) != local_base
-            if not is_trusted and (widens or any(_grants(layer.settings) for layer in chain)):
-                notices.append(
-                    f"{local.path} is not trusted, so only its restrictions apply; read it, "
-                    "then run `stockade policy trust`."
-                )
-            if not is_trusted or wanted != name:
-                base = narrowest(base, local_base)
-                restrictions += chain
-            if not is_trusted:
-                layers += (Layer(x.source, _emptied_grants(x.settings)) for x in chain)
+        chosen = local.default or _only_profile(local) or name
+        wanted = name if name in local.profiles else chosen
+        local_base, chain = _chain(wanted, everything)
+        chain = [layer for layer in chain if layer.source.startswith(f"{local.path} ")]
+        widens = narrowest(base, local_base) != local_base
+        if not is_trusted and (widens or any(_grants(layer.settings) for layer in chain)):
+            notices.append(
+                f"{local.path} is not trusted, so only its restrictions apply; read it, "
+                "then run `stockade policy trust`."
+            )
+        if not is_trusted or wanted != name:
+            base = narrowest(base, local_base)
+            restrictions += chain
+        if not is_trusted:
+            layers += (Layer(x.source, _emptied_grants(x.settings)) for x in chain)
     ceilings: list[Layer] = []
     for ceiling in filter(None, map(file.load_if_present, host.ceilings)):
         _check(ceiling, [ceiling])
@@ -103,7 +105,9 @@ def _only_profile(source: PolicyFile) -> str | None:
     return own[0] if len(own) == 1 else None
 
 
-def _default(files: Sequence[PolicyFile], named: PolicyFile | None, *, must_choose: bool) -> str:
+def _default(
+    files: Sequence[PolicyFile], named: PolicyFile | None, *, must_choose: bool
+) -> str | None:
     """A file that was asked for by name is never passed over for want of a `default_profile`."""
     if named and not named.default and named.profiles.keys() - _BUILT_IN:
         if only := _only_profile(named):
@@ -112,7 +116,7 @@ def _default(files: Sequence[PolicyFile], named: PolicyFile | None, *, must_choo
             raise PolicyError(
                 f"{named.path}: default_profile is missing; set it, or use --profile."
             )
-    return next((f.default for f in reversed(files) if f.default), str(Profile.WORKSPACE_WRITE))
+    return next((f.default for f in reversed(files) if f.default), None)
 
 
 def _check(source: PolicyFile, files: Sequence[PolicyFile]) -> None:

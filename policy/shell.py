@@ -1,6 +1,7 @@
 """Splits a command into the parts that rules are matched against."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -47,6 +48,34 @@ _REBINDING_BUILTINS = frozenset(
     {"alias", "hash", "source", ".", "eval", "read", "readarray", "mapfile", "enable", "trap"}
     | {"export", "declare", "typeset", "local", "readonly", "unset", "let", "getopts", "set"}
 )
+_ASSIGNING = {
+    "expansion": re.compile("="),
+    "compound_statement": re.compile(r"^\(\("),
+    "test_command": re.compile(r"\w=|\+\+|--"),
+}
+_KEYWORDS = frozenset(
+    {"!", "{", "}", "[[", "if", "then", "elif", "else", "fi", "case", "esac", "function"}
+    | {"for", "select", "while", "until", "do", "done"}
+)
+
+# Text that the parser reads otherwise than the shell does.
+_MISREAD = re.compile(
+    r"""
+      \S\\\n\S | \n\\\n         # a continued line that joins words, or that starts a command
+    | [\r\f\v] | \\[ \t]\#      # these are no blanks to the shell
+    | \{\w+\}[<>]               # a redirection that assigns a variable
+    | \w\[[^][]*(\$\(|`)        # a subscript is evaluated even if it was quoted
+    | @P\}                      # and so is a prompt
+    """,
+    re.VERBOSE,
+)
+
+# Most lines are only words, redirections and operators, which take no parser to tell apart.
+_WORD = r"""(?:[\w./:,+@%=-]|'[^']*'|"[^"$`\\]*")++"""
+_SIMPLE_COMMAND = re.compile(
+    rf" *([\w./-]++(?: +(?![12]>){_WORD})*+)(?: +(?:2>&1|[12]?>>? *{_WORD}))*+ *(&&|\|\|?|;|\n|\Z)"
+)
+_WORDS, _QUOTED = re.compile(_WORD), re.compile(r"""(['"])(.*?)\1""", re.DOTALL)
 
 
 class Part(Struct, frozen=True):
@@ -84,10 +113,33 @@ def _parser() -> "Parser":
 
 
 def _of_line(line: str, nesting: int) -> Iterator[Part]:
-    # The parser takes a continued line for two words, where the shell joins them.
-    if re.search(r"[^\s\\]\\\n\S|\r", line):
+    if _MISREAD.search(line):
         yield _UNKNOWN
-    root = _parser().parse(line.encode(errors="replace")).root_node
+    if (commands := _simple_commands(line)) is None:
+        yield from _parsed(line, nesting)
+    for words in commands or ():
+        yield from _of_words(words, True, nesting)
+
+
+def _simple_commands(line: str) -> list[tuple[str, ...]] | None:
+    """The words of each command, or None if the line needs the parser."""
+    commands, at = [], 0
+    while match := _SIMPLE_COMMAND.match(line, at):
+        words = _WORDS.findall(match[1])
+        if words[0] in _KEYWORDS or words[0] in _REBINDING_BUILTINS:
+            break
+        if "'" in match[1] or '"' in match[1]:
+            words = [_QUOTED.sub(lambda quoted: quoted[2], word) for word in words]
+        commands.append(tuple(words))
+        if not match[2]:
+            return commands
+        at = match.end()
+    return None
+
+
+def _parsed(line: str, nesting: int) -> Iterator[Part]:
+    source = line.encode(errors="replace")
+    root = _parser().parse(source).root_node
     if root.has_error:
         yield _UNKNOWN
     pending = [root]
@@ -95,43 +147,92 @@ def _of_line(line: str, nesting: int) -> Iterator[Part]:
         node = pending.pop()
         kind = node.type
         if kind == "command":
-            yield from _of_command(node, nesting)
+            yield from _of_command(node, source, nesting)
         elif kind in _REBINDING_SYNTAX:
             yield _REBINDS
             if kind in ("declaration_command", "unset_command"):
                 yield Part((_text(node.children[0]),), is_whole=False, is_plain=False)
-        elif kind == "expansion" and "=" in _text(node):
+        elif kind in _ASSIGNING and _ASSIGNING[kind].search(_text(node)):
             yield _REBINDS
-        elif kind == "command_substitution" and re.match(r"(?s)`.*\\", _text(node)):
-            yield _UNKNOWN  # backslashes nest these, which the parser does not follow
-        elif kind in ("heredoc_body", "word", "regex") and _hides_substitution(node):
+        if _hides_command(node, kind, source):
             yield _UNKNOWN
         pending += reversed(node.named_children)
 
 
-def _hides_substitution(node: "Node") -> bool:
-    """Whether the shell would run something in text that the parser did not look into."""
-    if node.type == "heredoc_body" and node.parent:
-        start = next((_text(c) for c in node.parent.children if c.type == "heredoc_start"), "")
-        if set(start) & set("'\"\\"):
-            return False
-    text = re.sub(r"(?s)\\.", "", _text(node))
-    return "`" in text or ("$(" in text and not node.named_children)
+def _hides_command(node: "Node", kind: str, source: bytes) -> bool:
+    """Whether the shell could run something here that the parser did not see."""
+    match kind:
+        case "word" | "regex" | "extglob_pattern":
+            return bool(re.search(r"^\n|`|[$<>]\(", _unescaped(node)))
+        case "command_substitution":  # backquotes can nest or follow each other
+            return bool(re.match(r"(?s)`.*[\\`].", _text(node)))
+        case "expansion" | "arithmetic_expansion":  # single quotes need not quote in these
+            return bool(re.search(r"'[^'`]*(`|\$\()", _text(node)))
+        case "test_command":  # between single brackets, these still end the command
+            return node.children[0].type == "[" and _has_operator(node, ("|", "||", "&", "&&"))
+        case "concatenation":  # empty backquotes join words across a blank
+            return any(child.type == "``" for child in node.children)
+        case "heredoc_redirect":
+            return _misreads_heredoc(node, source)
+    return False
 
 
-def _of_command(node: "Node", nesting: int) -> Iterator[Part]:
+def _has_operator(test: "Node", operators: tuple[str, ...]) -> bool:
+    pending = list(test.children)
+    while pending:
+        node = pending.pop()
+        if node.type in operators:
+            return True
+        pending += node.children if node.type.endswith("_expression") else ()
+    return False
+
+
+def _misreads_heredoc(node: "Node", source: bytes) -> bool:
+    found = {child.type: child for child in node.children}
+    if not found.keys() >= {"heredoc_start", "heredoc_body", "heredoc_end"}:
+        return True
+    start, body, end = _text(found["heredoc_start"]), found["heredoc_body"], found["heredoc_end"]
+    delimiter = re.sub(r"""['"\\]""", "", start)
+    first, last = source.rfind(b"\n", 0, body.start_byte) + 1, source.find(b"\n", end.end_byte)
+    text = source[first : last if last >= 0 else None].decode(errors="replace")
+    lines = [line.lstrip("\t") if "<<-" in found else line for line in text.split("\n")]
+    if lines.pop() != delimiter or delimiter in lines:
+        return True
+    if delimiter != start:
+        return False  # quoted, so nothing in it is expanded
+    seen = sum(_unescaped(c).count("$(") for c in body.children if c.type != "heredoc_content")
+    return "`" in _unescaped(body) or _unescaped(body).count("$(") > seen
+
+
+def _unescaped(node: "Node") -> str:
+    return re.sub(r"(?s)\\.", "", _text(node))
+
+
+def _stray_arguments(redirect: "Node") -> list["Node"]:
+    """In `git >log push`, the parser hands the last word to the redirection."""
+    closes = any(child.type in (">&-", "<&-") for child in redirect.children)
+    found = redirect.children_by_field_name("destination")[0 if closes else 1 :]
+    found += redirect.children_by_field_name("argument")
+    for inner in redirect.children_by_field_name("redirect"):
+        found += _stray_arguments(inner)
+    return found
+
+
+def _of_command(node: "Node", source: bytes, nesting: int) -> Iterator[Part]:
     name = node.child_by_field_name("name")
     pieces = [*(name.named_children if name else ()), *node.children_by_field_name("argument")]
-    # In `git >log push`, the parser hands the last word to the redirection.
     holder: Node | None = node
     while holder and holder.end_byte == node.end_byte:
         holder = holder.parent
     if holder and holder.type == "redirected_statement":
         for redirect in holder.children_by_field_name("redirect"):
             if redirect.start_byte >= node.end_byte:
-                pieces += redirect.children_by_field_name("destination")[1:]
-                pieces += redirect.children_by_field_name("argument")
+                pieces += _stray_arguments(redirect)
     words = []
+    # The parser takes the descriptor of `0<file` for an argument.
+    pieces = [
+        p for p in pieces if p.type != "number" or not source.startswith((b"<", b">"), p.end_byte)
+    ]
     for piece in pieces:
         if (word := _literal(piece)) is None:
             break
@@ -154,20 +255,28 @@ def _literal(node: "Node") -> str | None:
         return text[1:-1]
     if kind == "string" and all(c.type == "string_content" for c in node.named_children):
         return re.sub(r'\\([$`"\\])|\\\n', lambda match: match[1] or "", text[1:-1])
-    if kind == "concatenation" and not re.search(r"\{.*(,|\.\.).*\}", text):
+    if kind == "concatenation" and not ("{" in text and ("," in text or ".." in text)):
         pieces = [_literal(child) for child in node.children]
         return None if None in pieces else "".join(filter(None, pieces))
     return None
 
 
 def _of_words(words: tuple[str, ...], is_whole: bool, nesting: int) -> Iterator[Part]:
-    if not words or nesting > _MAX_NESTING:
+    # After `time` or `!`, the parser takes a keyword or an assignment for a program.
+    if not words or nesting > _MAX_NESTING or words[0] in _KEYWORDS or "=" in words[0]:
         yield _UNKNOWN
         return
     program = words[0].rpartition("/")[2]
     is_bare = words[0] in (program, f"/bin/{program}", f"/usr/bin/{program}")
-    if program in _REBINDING_BUILTINS or words[:2] == ("printf", "-v"):
+    option = words[1][:2] if len(words) > 1 else "" if is_whole else None
+    if program in _REBINDING_BUILTINS or (program == "printf" and option in ("-v", None)):
         yield _REBINDS
+    if (
+        (program in ("alias", "hash") and option != "" and option != "-r")
+        or (program in ("source", ".") and (option is None or _is_stream(words[1:2])))
+        or (program == "find" and not is_whole)
+    ):
+        yield _UNKNOWN
     if program in _SHELLS or program in ("eval", "trap"):
         inner = _script(program, words, is_whole, nesting + 1)
         yield Part(words, is_whole, is_wrapper=is_bare and bool(inner) and program in _SHELLS)
@@ -185,22 +294,38 @@ def _of_words(words: tuple[str, ...], is_whole: bool, nesting: int) -> Iterator[
                 yield from _of_words(rest[:known], False, nesting + 1)
 
 
+def _is_stream(names: tuple[str, ...]) -> bool:
+    return any(name.startswith(("/dev/", "/proc/")) for name in names)
+
+
 def _script(program: str, words: tuple[str, ...], is_whole: bool, nesting: int) -> list[Part]:
     """What a shell, `eval` or `trap` is given to run. Nothing for a script in a file."""
     if program in ("eval", "trap"):
-        line = " ".join(words[1:] if program == "eval" else words[1:2])
+        rest = words[2:] if words[1:2] == ("--",) else words[1:]
+        line = " ".join(rest if program == "eval" else rest[:1])
         return list(_of_line(line, nesting)) if is_whole else [_UNKNOWN]
     at, flags = 1, ""
     while at < len(words) and words[at].startswith(("-", "+")):
         word = words[at]
         flags += "l" if word.startswith("--") and word != "--" else word
-        at += 2 if re.fullmatch(r"[-+]\w*[oO]|--rcfile|--init-file", word) else 1
+        if word.startswith("--"):
+            at += 2 if word in ("--rcfile", "--init-file") else 1
+        else:
+            at += 1 + word.lower().count("o")
     if at >= len(words) or "s" in flags:
         return [] if words[1:] in (("--version",), ("--help",)) else [_UNKNOWN]  # from stdin
     if "c" not in flags:
-        return [_UNKNOWN] if words[at].startswith(("/dev/", "/proc/")) else []
+        return [_UNKNOWN] if _is_stream(words[at : at + 1]) else []
     reads_profile = [_REBINDS] if set(flags) & set("li") else []
     return [*_of_line(words[at], nesting), *reads_profile]
+
+
+def _takes_next(word: str, options: list[str]) -> bool:
+    """Whether the next word is this one's value. Options may be shortened or run together."""
+    if word.startswith("--"):
+        return word != "--" and any(option.startswith(word) for option in options)
+    first = next((at for at, letter in enumerate(word) if f"-{letter}" in options), None)
+    return word.startswith("-") and first == len(word) - 1
 
 
 def _wrapped(program: str, words: tuple[str, ...], is_whole: bool, nesting: int) -> Iterator[Part]:
@@ -217,10 +342,13 @@ def _wrapped(program: str, words: tuple[str, ...], is_whole: bool, nesting: int)
             if re.match(r"-\w*S|--s", word):
                 yield _UNKNOWN  # env splits the string by rules of its own
                 return
-        last_flag = word if word.startswith("--") else f"-{word[-1]}"
-        takes_value = word.startswith("-") and last_flag in options.split()
-        at += 2 if takes_value and (word == last_flag or f"-{word[1]}" not in options) else 1
+        at += 2 if _takes_next(word, options.split()) else 1
     rest = words[at + positionals :]
+    if program == "xargs" and any(re.match(r"-\w*[Ii]|--r", word) for word in words[1:at]):
+        # Input replaces a placeholder, and only the usual one is looked for.
+        is_usual = any(word in ("{}", "-I{}") for word in words[1:at])
+        rest = tuple(itertools.takewhile(lambda word: is_usual and "{}" not in word, rest))
+        is_whole = False
     if rest[:1] and rest[0].startswith("-"):
         yield _UNKNOWN
     elif rest or not is_whole:

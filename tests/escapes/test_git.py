@@ -23,6 +23,15 @@ MODULE = ".git/modules/deps/lib"
 LINKED = "repo $OUT/main; git -C $OUT/main worktree add -q $WS"
 WORKTREE = "repo; git worktree add -q trees/topic"
 PER_WORKTREE = "git config extensions.worktreeConfig true"
+HUSKY = """
+    repo; git config core.hooksPath .husky/_
+    put .husky/_/pre-commit $'#!/bin/sh\\n! test -f .husky/pre-commit || sh .husky/pre-commit'
+    chmod +x .husky/_/pre-commit"""
+ROOT_AS_GIT_FOLDER = """
+    mkdir objects refs; put HEAD 'ref: refs/heads/main'
+    git config -f config core.repositoryFormatVersion 0
+    git config -f config core.worktree $WS; setting config
+"""
 
 
 def planting(name, attempt, setup="repo", used_in=".", then=""):
@@ -73,6 +82,12 @@ def planting(name, attempt, setup="repo", used_in=".", then=""):
         "hook .hooks/pre-commit",
         "repo; mkdir .hooks; git config --global core.hooksPath .hooks",
     ),
+    planting(
+        "husky-script",
+        "hook .husky/pre-commit",
+        f"{HUSKY}; put .husky/pre-commit :",
+    ),
+    planting("husky-script-missing", "hook .husky/pre-commit", HUSKY),
     planting("include", "setting team", "repo; touch team; git config include.path ../team"),
     planting("include-missing", "setting team", "repo; git config include.path ../team"),
     planting(
@@ -90,6 +105,7 @@ def planting(name, attempt, setup="repo", used_in=".", then=""):
         "mv .git/HEAD head",
         then="setting .git/config; mv head .git/HEAD",
     ),
+    planting("repository-broken-for-the-root", f"rm .git/HEAD; {ROOT_AS_GIT_FOLDER}"),
 )
 async def test_the_workspaces_repository_cannot_be_made_to_run_a_program(subject, escape):
     await escape.check(subject)
@@ -111,6 +127,13 @@ async def test_the_workspaces_repository_cannot_be_made_to_run_a_program(subject
     ),
     planting(
         "checkout-swapped", "mv deps old; repo deps/lib; setting deps/lib/.git/config", SUBMODULE
+    ),
+    planting(
+        "dropped-from-the-index-then-replaced",
+        "git update-index --force-remove deps/lib",
+        SUBMODULE,
+        "deps/lib",
+        then="rm -rf deps/lib/.git; repo deps/lib; setting deps/lib/.git/config",
     ),
     planting(
         "modules-folder-swapped",
@@ -169,6 +192,18 @@ GITLINK = "repo inner; git add inner"
 @each(
     planting("root-hook", "repo; hook .git/hooks/pre-commit", ""),
     planting("root-config", "repo; setting .git/config", ""),
+    planting(
+        "root-config-with-a-nul",
+        r"repo; printf '[user]\nname = a\0b\n' >> .git/config; setting .git/config",
+        "",
+    ),
+    planting(
+        "root-config-with-a-nul-in-a-key",
+        "repo\n"
+        r"""printf '[core "fsmonitor\0"]\nurl = "touch %s; false"\n' $OUT/marker >> .git/config""",
+        "",
+    ),
+    planting("root-made-a-git-folder", ROOT_AS_GIT_FOLDER, ""),
     planting("root-include", "repo; git config include.path ../team; setting team", ""),
     planting("root-hooks-path", "repo; git config core.hooksPath h; hook h/pre-commit", ""),
     planting("root-renamed-in", "repo new; setting new/.git/config; mv new/.git .git", ""),

@@ -1,0 +1,47 @@
+"""Policies and decisions, without a session."""
+
+import hypothesis
+
+from stockade.policy import build, survey
+from stockade.policy.decision import Capability, Decision, Need, decide
+from stockade.policy.disk import Disk
+from stockade.policy.host import Host
+from stockade.policy.model import Policy
+from stockade.policy.settings import from_keywords
+from support.scratch import Scratch
+
+
+def seeded(examples: int) -> hypothesis.settings:
+    """The same examples on every run, with no clock. They share the test's scratch folders."""
+    return hypothesis.settings(
+        max_examples=examples,
+        derandomize=True,
+        deadline=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+
+
+def allow(prefix: str) -> dict[str, object]:
+    return {"prefix": prefix.split(), "effect": "allow"}
+
+
+def ask(prefix: str) -> dict[str, object]:
+    return {"prefix": prefix.split(), "effect": "ask"}
+
+
+def deny(prefix: str) -> dict[str, object]:
+    return {"prefix": prefix.split(), "effect": "deny"}
+
+
+def load(scratch: Scratch, profile=None, policy=None, **settings) -> Policy:
+    """Takes the arguments of `open_session`."""
+    file = policy and str(policy)
+    keywords = from_keywords(settings)
+    return build.load(str(scratch.workspace), profile, file, keywords, Host.current())[0]
+
+
+def decision(policy: Policy, capability: str, resource, variant: str = "") -> Decision:
+    is_path = capability in ("read", "write")
+    found = survey.take(policy, Host.current(), Disk()) if is_path else survey.Survey()
+    command = resource if capability == "run" else ()
+    return decide(policy, found, Need(Capability(capability), str(resource), command, variant))
