@@ -5,7 +5,7 @@ import hashlib
 import marshal
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import trio
@@ -52,6 +52,10 @@ class Errand(Struct, frozen=True):
 
     ticket: Ticket
     action: Action
+
+
+Work = tuple[Errand, Sequence[Need], Callable[[], Awaitable[Result]]]
+"""What it needs, and how it is then done."""
 
 
 class Authority:

@@ -47,6 +47,13 @@ def remove_session(folder: str) -> None:
         os.rmdir(os.path.dirname(folder))
 
 
+def remove_entry(folder: int, name: str) -> None:
+    if stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
+        shutil.rmtree(name, dir_fd=folder)
+    else:
+        os.unlink(name, dir_fd=folder)
+
+
 def remove_tree(folder: str) -> None:
     try:
         shutil.rmtree(folder)

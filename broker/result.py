@@ -45,6 +45,30 @@ class Usage(Struct, frozen=True):
     """In bytes."""
 
 
+class EntryKind(StrEnum):
+    FILE = "file"
+    FOLDER = "folder"
+    LINK = "link"
+    OTHER = "other"
+
+
+class Entry(Struct, frozen=True):
+    path: str
+    """Relative to the workspace where it lies in it."""
+    kind: EntryKind
+    size: int | None
+    hidden: bool
+
+
+class Match(Struct, frozen=True):
+    path: str
+    line: int
+    """Counted from 1."""
+    text: str
+    before: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
+
+
 class Result(Struct):
     """The outcome of an action. Fields that another kind of action adds are None."""
 
@@ -64,14 +88,29 @@ class Result(Struct):
     stdout: str = ""
     stderr: str = ""
     truncated: int = 0
-    """How many bytes were dropped from the middle of the output."""
+    """How many bytes of the output or the file were left out. For a list, 1 if there is more."""
     lossy: bool = False
     """Whether bytes that are not UTF-8 were replaced."""
     usage: Usage | None = None
 
+    entries: list[Entry] | None = None
+    content: str | None = None
+    data: bytes | None = None
+    digest: str | None = None
+    """The SHA-256 of the whole file."""
+    next_offset: int | None = None
+    matches: list[Match] | None = None
+    diff: str | None = None
+
     @property
     def ok(self) -> bool:
         return self.status is Status.OK
+
+    def for_model(self, limit: int = 20_000) -> str:
+        """The result as text of at most `limit` characters, whatever its status."""
+        from stockade.broker.rendering import render
+
+        return render(self, limit)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, ready for `json.dumps`."""

@@ -12,7 +12,8 @@ from stockade.broker import outcome
 from stockade.broker.authority import Authority, Errand, Lapsed
 from stockade.broker.capture import Output
 from stockade.broker.events import Event, EventKind, Events
-from stockade.broker.guard.guard import Guard, Tenant
+from stockade.broker.guard.guard import Guard
+from stockade.broker.guard.tenant import CommandTenant
 from stockade.broker.pipes import Stream
 from stockade.broker.pool import Berth, Pool
 from stockade.broker.premises import Premises
@@ -39,11 +40,13 @@ class Launch(Struct, frozen=True):
     cwd: str
     env: Mapping[str, str]
     timeout: float | None
+    is_internal: bool = False
+    """Whether it does the work of a file action, so that nobody is told of its output."""
 
 
 class Running(Struct, eq=False):
     launch: Launch
-    tenant: Tenant
+    tenant: CommandTenant
     process: Process
     grants: list[Grant]
 
@@ -164,7 +167,7 @@ class Runner:
                 confinement = confine(survey)
                 warm = None if widening else self.pool.take_warm(confinement)
                 berth = warm or await self.pool.open(confinement)
-                tenant = Tenant(berth.sandbox, confinement, widening, confine)
+                tenant = CommandTenant(berth.sandbox, confinement, widening, confine)
                 return await self._run(launch, wiring, policy, tenant, survey, berth)
             except SandboxLost:  # a warm one had died while it was idle
                 refusal = Unavailable("each new sandbox died", "look for what kills them")
@@ -180,7 +183,7 @@ class Runner:
         launch: Launch,
         wiring: Wiring,
         policy: Policy,
-        tenant: Tenant,
+        tenant: CommandTenant,
         survey: Survey,
         berth: Berth,
     ) -> Result:
@@ -190,7 +193,7 @@ class Runner:
 
         def keep(stream: Stream, data: bytes) -> None:
             output.add(stream, data)
-            if events:
+            if events and not launch.is_internal:
                 events.emit(Event(EventKind.OUTPUT, identity, stream=stream, data=data))
 
         process = Process(berth.sandbox, berth.pipes, wiring, keep)
@@ -217,7 +220,7 @@ class Runner:
         return result
 
     async def _supervise(
-        self, launch: Launch, policy: Policy, tenant: Tenant, process: Process
+        self, launch: Launch, policy: Policy, tenant: CommandTenant, process: Process
     ) -> None:
         if policy is not self._authority.policy:
             raise Lapsed
@@ -238,7 +241,9 @@ class Runner:
         finally:
             self._running.remove(running)
 
-    def _explain(self, result: Result, launch: Launch, policy: Policy, tenant: Tenant) -> None:
+    def _explain(
+        self, result: Result, launch: Launch, policy: Policy, tenant: CommandTenant
+    ) -> None:
         trace = tenant.sandbox.trace()
         if trace.named:
             self._premises.unmake_roots(trace.named, wanted=trace.named)

@@ -1,10 +1,11 @@
 """A session: one workspace and one policy, through which every action goes."""
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import trio
 
@@ -12,7 +13,7 @@ from stockade.backends.interface import Unavailable
 from stockade.broker import launches, outcome, validation
 from stockade.broker.approvals import Answer, Approvals, Reviewer, Silence
 from stockade.broker.audit.log import AuditLog
-from stockade.broker.authority import Authority, Errand, Lapsed, Refused
+from stockade.broker.authority import Authority, Errand, Lapsed, Refused, Work
 from stockade.broker.events import Event, EventKind, Events
 from stockade.broker.guard.guard import Guard
 from stockade.broker.nurseries import unwrapped
@@ -22,17 +23,19 @@ from stockade.broker.result import Result, Status
 from stockade.broker.runner import Runner
 from stockade.broker.sources import ChildSource, RootSource, Source
 from stockade.broker.validation import Invalid
-from stockade.policy.actions import Action, Data, External, Path, Run
+from stockade.policy.actions import Action, Data, External, FileAction, Path, Run
 from stockade.policy.decision import Capability, Decision, Need
 from stockade.policy.errors import PolicyError
 from stockade.policy.grants import Grant
 from stockade.policy.host import Host
 from stockade.policy.profiles import Profile
 
+if TYPE_CHECKING:
+    from stockade.broker.files.executor import Files
+    from stockade.broker.tools import Tool
+
 _DECISIONS = 8  # how often an action is decided again when the policy keeps changing under it
 _CLOSED = Stop(Status.CANCELLED, "session_closed", "The session was closed.")
-
-Work = tuple[Errand, Sequence[Need], Callable[[], Awaitable[Result]]]
 
 
 class Session:
@@ -182,7 +185,29 @@ class Session:
             return await self._prepare_run(validation.checked_run(action), wiring)
         if isinstance(action, External):
             return self._prepare_external(validation.checked_external(action))
+        if isinstance(action, FileAction):
+            await self._settled()
+            return await self._files.prepare(action)
         raise Invalid("action", "is of no known kind")
+
+    @functools.cached_property
+    def _files(self) -> "Files":
+        from stockade.broker.files.executor import Files
+
+        parts = self._authority, self._premises, self._guard, self._runner, self._events
+        return Files(*parts, self._host.home)
+
+    def tools(self) -> "list[Tool]":
+        """The actions as tools for a model, with whether the policy lets it use each."""
+        from stockade.broker import tools
+
+        return tools.tools(self._authority.policy)
+
+    def describe(self) -> str:
+        """A paragraph for a system prompt, which says what the policy allows."""
+        from stockade.broker import tools
+
+        return tools.describe(self._authority.policy, self._approvals.has_reviewer)
 
     async def _prepare_run(self, action: Run, wiring: Wiring) -> Work:
         self._runner.pool.prepare()

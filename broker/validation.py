@@ -3,16 +3,17 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import msgspec
 
-from stockade.policy.actions import Action, External, Run
+from stockade.policy.actions import ACTIONS, Action, External, Run
 
 MAX_COMMAND_BYTES = 2 << 20
 MAX_PATH_BYTES = 4095
 MAX_EXTRAS = 256
 
-ACTIONS: tuple[type[Action], ...] = (Run, External)
+S = TypeVar("S", bound=msgspec.Struct)
 
 
 class Invalid(Exception):
@@ -27,11 +28,15 @@ def from_json(fields: Mapping[str, object]) -> Action:
     name = fields.get("action")
     if not isinstance(name, str) or name not in kinds:
         raise Invalid("action", f"must be one of {', '.join(kinds)}")
+    return convert(fields, kinds[name])
+
+
+def convert(fields: Mapping[str, object], kind: type[S]) -> S:
     try:
-        return msgspec.convert(fields, kinds[name])
+        return msgspec.convert(fields, kind)
     except (msgspec.ValidationError, UnicodeError) as error:
         problem, _, place = str(error).partition(" - at `$.")
-        raise Invalid(place.rstrip("`") or name, f"is wrong: {problem}") from None
+        raise Invalid(place.rstrip("`") or kind.__name__.lower(), f"is wrong: {problem}") from None
 
 
 def text(field: str, value: object, limit: int = MAX_COMMAND_BYTES, *, empty: bool = False) -> str:

@@ -16,6 +16,7 @@ REASONS = {
     "in_scope": "it is in scope",
     "granted": "it was approved",
     "outside_roots": "it is outside the roots",
+    "root_itself": "a root cannot be deleted or moved",
     "hidden_path": "it is hidden",
     "protected_path": "programs on the host would act on it",
     "denied_path": "the policy denies that path",

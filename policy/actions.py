@@ -43,3 +43,106 @@ class External(Action, frozen=True):
 
     effect: Annotated[str, Meta(description="What it does, such as `data_export`.")]
     resource: str
+
+
+class FileAction(Action, frozen=True):
+    """A relative path is in the workspace."""
+
+
+Count = Annotated[int, Meta(ge=1, lt=1 << 62)]
+Glob = Annotated[str | None, Meta(description="Such as `*.py` or `src/**/*.ts`.")]
+Digest = Annotated[str | None, Meta(description="From a read. It fails if the file has changed.")]
+Overwrite = Annotated[bool, Meta(description="Whether a file at the destination is replaced.")]
+
+
+class List(FileAction, frozen=True):
+    """List a folder. Links are not followed."""
+
+    path: Path = "."
+    depth: Annotated[Count | None, Meta(description="1 unless given, or any with a glob.")] = None
+    glob: Glob = None
+    limit: Annotated[int, Meta(ge=1, le=1_000_000)] = 2000
+
+
+class Read(FileAction, frozen=True):
+    """Read a text file, a page of lines at a time."""
+
+    path: Path
+    offset: Annotated[int, Meta(ge=0, lt=1 << 62, description="How many lines to skip.")] = 0
+    limit: Annotated[Count | None, Meta(description="How many lines; 2000 unless given.")] = None
+    binary: Annotated[bool, Meta(description="Get `data`, and count in bytes.")] = False
+
+
+class Search(FileAction, frozen=True):
+    """Find the lines that match a regular expression. Files that git ignores are left out."""
+
+    pattern: str
+    path: Path = "."
+    glob: Glob = None
+    literal: bool = False
+    ignore_case: bool = False
+    context: Annotated[int, Meta(ge=0, le=100, description="Lines around each match.")] = 0
+    limit: Annotated[int, Meta(ge=1, le=100_000)] = 200
+
+
+class Write(FileAction, frozen=True):
+    """Create or replace a file, and any missing folders above it."""
+
+    path: Path
+    content: Data | None = None
+    data: Annotated[bytes | None, Meta(description="Bytes in base64, instead of content.")] = None
+    expected_digest: Digest = None
+
+
+class Replacement(Struct, frozen=True, forbid_unknown_fields=True):
+    old: str
+    new: str
+    replace_all: bool = False
+
+
+class Edit(FileAction, frozen=True):
+    """Replace exact text in a file. `old` must match once, unless `replace_all` is set."""
+
+    path: Path
+    old: str | None = None
+    new: str | None = None
+    replace_all: bool = False
+    edits: Annotated[Sequence[Replacement], Meta(description="Made in turn, all or none.")] = ()
+    expected_digest: Digest = None
+
+
+class Move(FileAction, frozen=True):
+    """Move or rename a file or a folder. The destination is its whole new path."""
+
+    source: Path
+    destination: Path
+    overwrite: Overwrite = False
+
+
+class Copy(FileAction, frozen=True):
+    """Copy a file or a folder. The destination is the copy's whole path."""
+
+    source: Path
+    destination: Path
+    overwrite: Overwrite = False
+
+
+class Delete(FileAction, frozen=True):
+    """Delete a file, a link or a folder. A folder that is not empty takes `recursive`."""
+
+    path: Path
+    recursive: bool = False
+
+
+ACTIONS: tuple[type[Action], ...] = (
+    Run,
+    List,
+    Read,
+    Search,
+    Write,
+    Edit,
+    Move,
+    Copy,
+    Delete,
+    External,
+)

@@ -7,7 +7,7 @@ from enum import StrEnum
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stockade.policy import hosts, rules, shell
+from stockade.policy import hosts, paths, rules, shell
 from stockade.policy.access import Verdict, Widening, judge
 from stockade.policy.model import Policy
 from stockade.policy.profiles import TRAITS, Approval, Effect
@@ -25,6 +25,12 @@ class Capability(StrEnum):
     DIAL = "dial"
     """An address that an allowed name resolved to."""
     EXTERNAL = "external"
+
+
+PRIVATE = "private"
+"""The variant of a path in the session's own home, /tmp or /dev/shm."""
+REMOVAL = "removal"
+"""The variant of a write that deletes, moves or replaces the path with all that is in it."""
 
 
 class Need(Struct, frozen=True):
@@ -72,8 +78,7 @@ def decide(policy: Policy, survey: Survey, need: Need, consent: Consent = NO_CON
         return Decision(Effect.ALLOW, "in_scope", "profile: " + policy.profile, policy.version)
     prefixes: list[Words] = []
     if need.capability in (Capability.READ, Capability.WRITE):
-        write = need.capability is Capability.WRITE
-        verdict = judge(policy, survey, need.resource, write, consent.paths)
+        verdict = _path(policy, survey, need, consent)
     else:
         verdict = _by_rules(policy, need, consent, prefixes)
         ancestor = policy.parent
@@ -91,6 +96,18 @@ def decide(policy: Policy, survey: Survey, need: Need, consent: Consent = NO_CON
         return Decision(Effect.DENY, "approval_never", verdict.rule, policy.version)
     offered = tuple(dict.fromkeys(prefixes))
     return Decision(Effect.ASK, verdict.reason, verdict.rule, policy.version, offered)
+
+
+def _path(policy: Policy, survey: Survey, need: Need, consent: Consent) -> Verdict:
+    path, write = need.resource, need.capability is Capability.WRITE
+    if need.variant == PRIVATE and (policy.write or not write):
+        return Verdict(Effect.ALLOW, "in_scope", "private to the session")
+    if need.variant == REMOVAL and (paths.within(policy.workspace, path) or path in policy.write):
+        return Verdict(Effect.DENY, "root_itself", f"write: {path}")
+    # Whoever opens these gets at the broker, or at another of the user's processes.
+    if path.startswith("/proc/") and path[6:7].isdigit():
+        return Verdict(Effect.DENY, "stockade_files", "processes: /proc")
+    return judge(policy, survey, path, write, consent.paths)
 
 
 def _stricter(first: Verdict, second: Verdict) -> Verdict:

@@ -3,7 +3,7 @@
 import errno
 import os
 import stat
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 
 from msgspec import Struct
 
@@ -28,8 +28,11 @@ class Trail(Struct, frozen=True):
     """A folder on the way that could not be searched, so that the rest is unknown."""
 
 
-def resolve(path: str) -> Trail:
-    """Follow an absolute path. What does not exist yet hangs off its nearest existing ancestor."""
+def resolve(path: str, on_disk: Callable[[str], str] = str) -> Trail:
+    """Follow an absolute path. What does not exist yet hangs off its nearest existing ancestor.
+
+    `on_disk` says where each step is, for a path in a sandbox's view of the files.
+    """
     pending = path.split("/")[::-1]
     here, exists, closed = "", True, None
     steps: list[str] = []
@@ -43,7 +46,7 @@ def resolve(path: str) -> Trail:
             continue
         step = f"{here}/{name}"
         try:
-            target = os.readlink(step)
+            target = os.readlink(on_disk(step))
         except OSError as error:
             if error.errno == errno.EINVAL:
                 steps.append(step)

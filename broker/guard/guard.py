@@ -2,20 +2,18 @@
 
 import contextlib
 import os
-from collections.abc import Callable
 
 import trio
 from msgspec.structs import replace
 
-from stockade.backends.interface import Sandbox, Unavailable
+from stockade.backends.interface import Unavailable
 from stockade.broker.guard.janitor import Janitor
 from stockade.broker.guard.quarantine import Quarantine
 from stockade.broker.guard.sweep import Sweep
+from stockade.broker.guard.tenant import Tenant
 from stockade.broker.guard.vetting import Vetting
 from stockade.broker.guard.watch import WatchedDisk
 from stockade.policy import paths, survey
-from stockade.policy.access import Widening
-from stockade.policy.confinement import Confinement
 from stockade.policy.host import Host
 from stockade.policy.model import Policy
 from stockade.policy.survey import FileState, Rule, Survey
@@ -23,40 +21,6 @@ from stockade.policy.survey import FileState, Rule, Survey
 _MAX_PASSES = 3
 _POLL_SECONDS = 0.2  # without inotify
 _REST_FACTOR = 9  # surveys take at most a tenth of the time while commands run
-
-
-class Tenant:
-    """A sandbox whose command is running, or has ended and is not swept up after yet."""
-
-    def __init__(
-        self,
-        sandbox: Sandbox,
-        confinement: Confinement,
-        widening: Widening,
-        confine: Callable[[Survey], Confinement],
-    ) -> None:
-        self.sandbox, self.confinement, self.widening = sandbox, confinement, widening
-        self.confine = confine
-        self.notices: list[str] = []
-        self.claimed: set[str] = set()
-        self.is_running = False
-        self.failure: Unavailable | None = None
-
-    @property
-    def may_have_created(self) -> bool:
-        trace = self.sandbox.trace()
-        return trace.creates or not trace.observed
-
-    async def follow(self, latest: Survey) -> None:
-        """Take on the latest protections. A sandbox that cannot is ended."""
-        confinement = self.confine(latest)
-        if confinement != self.confinement:
-            try:
-                await self.sandbox.tighten(confinement)
-            except Unavailable as error:
-                self.failure = error
-                await self.sandbox.aclose()
-            self.confinement = confinement
 
 
 class Guard:
@@ -169,8 +133,7 @@ class Guard:
                     "free some disk space or file descriptors, and run again",
                 )
                 for tenant in list(self._tenants):
-                    tenant.failure = failure
-                    await tenant.sandbox.aclose()
+                    await tenant.end(failure)
                 if self._tenants:
                     self._notify(await trio.to_thread.run_sync(self._sweep.take_all))
                 raise failure from error
@@ -245,7 +208,7 @@ class Guard:
         found = False
         for path in latest.dotenvs.keys() - self._survey.dotenvs.keys():
             for tenant in self._tenants:
-                trace = tenant.sandbox.trace()
+                trace = tenant.trace()
                 if path in trace.named or not trace.observed:
                     tenant.claimed.add(path)
                     found = True

@@ -16,6 +16,7 @@ import msgspec
 from stockade.backends import interpreter
 from stockade.broker import folders
 from stockade.broker.guard.sweep import Sweep
+from stockade.policy import paths
 
 
 class Janitor:
@@ -77,4 +78,8 @@ def clean_up(folder: str) -> None:
         with contextlib.suppress(OSError), open(f"{folder}/made", "rb") as file:
             for path, state in marshal.load(file).items():
                 folders.remove_if_untouched(path, state)
+        for name in os.listdir(folder):
+            if name.startswith(".stockade-draft-"):
+                with contextlib.suppress(OSError):
+                    folders.remove_entry(paths.open_folder(os.readlink(f"{folder}/{name}")), name)
         folders.remove_session(folder)

@@ -13,8 +13,18 @@ if TYPE_CHECKING:
     from stockade.broker.session import Session as Session
     from stockade.broker.session import open_session as open_session
     from stockade.broker.terminal import TerminalReviewer as TerminalReviewer
+    from stockade.broker.tools import Tool as Tool
+    from stockade.policy.actions import Copy as Copy
+    from stockade.policy.actions import Delete as Delete
+    from stockade.policy.actions import Edit as Edit
     from stockade.policy.actions import External as External
+    from stockade.policy.actions import List as List
+    from stockade.policy.actions import Move as Move
+    from stockade.policy.actions import Read as Read
+    from stockade.policy.actions import Replacement as Replacement
     from stockade.policy.actions import Run as Run
+    from stockade.policy.actions import Search as Search
+    from stockade.policy.actions import Write as Write
     from stockade.policy.decision import Decision as Decision
     from stockade.policy.errors import PolicyError as PolicyError
     from stockade.policy.grants import Grant as Grant
@@ -28,7 +38,20 @@ _MODULES = {
     "broker.result": ("Denial", "Result", "Status"),
     "broker.session": ("Session", "open_session"),
     "broker.terminal": ("TerminalReviewer",),
-    "policy.actions": ("External", "Run"),
+    "broker.tools": ("Tool",),
+    "policy.actions": (
+        "Copy",
+        "Delete",
+        "Edit",
+        "External",
+        "List",
+        "Move",
+        "Read",
+        "Replacement",
+        "Run",
+        "Search",
+        "Write",
+    ),
     "policy.decision": ("Decision",),
     "policy.errors": ("PolicyError",),
     "policy.grants": ("Grant", "Scope"),

@@ -1,0 +1,60 @@
+"""Opens what was decided on."""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from stockade.broker.files.failure import Failure
+from stockade.policy import paths
+
+LISTING = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+@contextlib.contextmanager
+def closing(descriptor: int) -> Iterator[int]:
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def parent_of(path: str, *, create: bool = False) -> Iterator[tuple[int, str]]:
+    """The folder that holds a canonical path, and the path's name in it."""
+    above, name = os.path.split(path)
+    with closing(paths.open_folder(above, create=create)) as folder:
+        yield folder, name or "."
+
+
+def status_of(folder: int, name: str) -> os.stat_result | None:
+    try:
+        return os.lstat(name, dir_fd=folder)
+    except FileNotFoundError:
+        return None
+
+
+def require_regular(status: os.stat_result) -> None:
+    if stat.S_ISDIR(status.st_mode) or stat.S_ISLNK(status.st_mode):
+        raise OSError(errno.EISDIR if stat.S_ISDIR(status.st_mode) else errno.ELOOP, "")
+    if not stat.S_ISREG(status.st_mode):
+        raise Failure("not_regular", "is a pipe, a socket or a device, and no regular file")
+
+
+def open_regular(folder: int, name: str) -> tuple[BinaryIO, os.stat_result]:
+    require_regular(os.lstat(name, dir_fd=folder))  # merely opening a device can act on it
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+    descriptor = os.open(name, flags, dir_fd=folder)
+    try:
+        require_regular(status := os.fstat(descriptor))
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return open(descriptor, "rb"), status
+
+
+def entries(folder: int) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as found:
+        return sorted(found, key=lambda entry: os.fsencode(entry.name))

@@ -1,0 +1,65 @@
+"""What a Move, a Copy or a Delete needs: both ends, and all that is protected beneath them."""
+
+import os
+from collections.abc import Iterator
+
+from stockade.broker.files.view import Place, View
+from stockade.policy import paths
+from stockade.policy.decision import REMOVAL, Capability, Need
+from stockade.policy.survey import HIDING
+
+
+def _present_beneath(view: View, place: Place) -> Iterator[str]:
+    """With those that are reached through a link there."""
+    survey = view.survey
+    missing = set(survey.missing.values())
+    for path, steps in () if place.is_private else survey.steps.items():
+        if any(paths.within(step, place.judged) for step in steps) or (
+            path not in missing and paths.within(path, place.judged)
+        ):
+            yield path
+
+
+def to_remove(view: View, place: Place) -> list[Need]:
+    beneath = (Need(Capability.WRITE, path) for path in _present_beneath(view, place))
+    return [place.need(Capability.WRITE, REMOVAL), *beneath]
+
+
+def to_read_all(view: View, place: Place) -> list[Need]:
+    hidden = (
+        Need(Capability.READ, path)
+        for path in _present_beneath(view, place)
+        if paths.within(path, place.judged) and view.survey.protected[path][0] in HIDING
+    )
+    return [place.need(Capability.READ), *hidden]
+
+
+def to_arrive(view: View, source: Place, destination: Place) -> list[Need]:
+    """With each protected name that the source would bring into being there."""
+    needs = to_remove(view, destination)
+    if destination.is_private:
+        return needs
+    landing = set(view.survey.missing.values())
+    for path in sorted(landing):
+        if paths.within(path, destination.judged):
+            twin = source.real + path.removeprefix(destination.judged)
+            on_the_way = (step for step in paths.lineage(twin) if paths.within(step, source.real))
+            if os.path.lexists(twin) or any(map(os.path.islink, on_the_way)):
+                needs.append(Need(Capability.WRITE, path))
+    if any(pattern.glob for pattern in view.policy.deny + view.policy.read_only):
+        for folder, folders, files in os.walk(source.real):
+            here = destination.judged + folder.removeprefix(source.real)
+            for path in (f"{here}/{name}" for name in folders + files):
+                if any(
+                    p.glob and p.regex.match(path) for p in view.policy.deny + view.policy.read_only
+                ):
+                    return [*needs, Need(Capability.WRITE, path)]
+    return needs
+
+
+def has_contents(place: Place) -> bool:
+    try:
+        with os.scandir(place.real) as entries:
+            return not os.path.islink(place.real) and next(entries, None) is not None
+    except OSError:
+        return False

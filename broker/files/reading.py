@@ -1,0 +1,89 @@
+"""Read."""
+
+import hashlib
+import io
+from typing import BinaryIO
+
+import trio
+
+from stockade.broker.capture import decode
+from stockade.broker.files import handles
+from stockade.broker.files.failure import Failure
+from stockade.broker.result import Result, Status
+from stockade.policy.actions import Read
+
+MAX_FILE_BYTES = 128 << 20
+"""The most that is edited, digested, read as bytes, or skipped on the way to a line."""
+_PAGE_LINES, _PAGE_BYTES, _MAX_PAGE_BYTES = 2000, 256 << 10, 16 << 20
+_CHUNK = 1 << 16
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def read(path: str, action: Read) -> Result:
+    with handles.parent_of(path) as (folder, name):
+        file, status = handles.open_regular(folder, name)
+    with file:
+        result, size = Result(Status.OK, "done", "The whole file was read."), status.st_size
+        source: BinaryIO = file
+        if size <= _MAX_PAGE_BYTES:  # so that the digest is of the very bytes that are returned
+            whole = file.read(_MAX_PAGE_BYTES + 1)
+            result.digest, source, size = digest(whole), io.BytesIO(whole), len(whole)
+        if action.binary:
+            source.seek(action.offset)
+            result.data = source.read(min(action.limit or _MAX_PAGE_BYTES, MAX_FILE_BYTES))
+            taken, unit = len(result.data), "bytes"
+        else:
+            if b"\0" in source.read(8192):
+                raise Failure(
+                    "binary_file", f"is a binary file of {size} bytes; read it with `binary`"
+                )
+            source.seek(0)
+            taken, unit = _page(source, action, result), "lines"
+        rest = max(size - source.tell(), 0)
+    if rest:
+        result.truncated += rest
+        result.next_offset = action.offset + taken
+        result.message = (
+            f"{taken} {unit} were read and {rest} bytes follow; "
+            f"go on with offset={result.next_offset}."
+        )
+    elif action.offset or result.truncated:
+        result.message = f"{taken} {unit} were read, up to the end of the file."
+    return result
+
+
+def _page(source: BinaryIO, action: Read, result: Result) -> int:
+    _skip_lines(source, action.offset)
+    room = _MAX_PAGE_BYTES if action.limit else _PAGE_BYTES
+    lines: list[bytes] = []
+    while len(lines) < (action.limit or _PAGE_LINES) and (line := source.readline(room + 1)):
+        if len(line) > room and lines:
+            source.seek(-len(line), io.SEEK_CUR)
+            break
+        lines.append(line)
+        if len(line) > room and not line.endswith(b"\n"):
+            start = source.tell()
+            try:
+                _skip_lines(source, 1)
+            except Failure:
+                source.seek(0, io.SEEK_END)
+            result.truncated = source.tell() - start
+            result.notices.append(f"Line {action.offset + 1} was cut after {len(line)} bytes.")
+        if (room := room - len(line)) <= 0:
+            break
+    result.content, result.lossy = decode(b"".join(lines))
+    return len(lines)
+
+
+def _skip_lines(source: BinaryIO, count: int) -> None:
+    while count and (chunk := source.read(_CHUNK)):
+        trio.from_thread.check_cancelled()
+        if (found := chunk.count(b"\n")) >= count:
+            source.seek(-len(chunk.split(b"\n", count)[-1]), io.SEEK_CUR)
+            return
+        if source.tell() > MAX_FILE_BYTES:
+            raise Failure("too_large", "is too large to page that far by lines; use `binary`")
+        count -= found

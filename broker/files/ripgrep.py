@@ -1,0 +1,137 @@
+"""Search with ripgrep, which runs in the sandbox like any command."""
+
+import base64
+import os
+import re
+from collections.abc import Awaitable, Callable
+
+import msgspec
+from msgspec import Struct
+
+from stockade.broker.files import listing, searching
+from stockade.broker.files.view import Place, View
+from stockade.broker.pipes import Stream
+from stockade.broker.process import Sink
+from stockade.broker.result import Match, Result
+from stockade.policy import paths
+from stockade.policy.access import Widening
+from stockade.policy.actions import Search
+from stockade.policy.model import Policy
+
+Start = Callable[[list[str], str, Sink], Awaitable[Result]]
+
+_OPTIONS = (
+    *("--json", "--no-config", "--no-messages", "--crlf", "--hidden", "--glob=!.git"),
+    *("--no-require-git", "--no-ignore-global", "--no-ignore-dot", "--no-ignore-exclude"),
+    f"--max-filesize={searching.MAX_FILE_BYTES}",
+)
+
+
+class _Text(Struct):
+    text: str | None = None
+    bytes: str | None = None
+
+
+def _raw(text: _Text) -> bytes:
+    return base64.b64decode(text.bytes or "") if text.text is None else text.text.encode()
+
+
+class _Data(Struct):
+    path: _Text | None = None
+    lines: _Text | None = None
+    line_number: int = 0
+    binary_offset: int | None = None
+
+
+class _Message(Struct):
+    type: str
+    data: _Data
+
+
+_decode = msgspec.json.Decoder(_Message).decode
+
+
+def find(policy: Policy) -> str | None:
+    """On PATH, but never where a command could have put it."""
+    for folder in dict(policy.env)["PATH"].split(":"):
+        if folder.startswith("/") and os.access(f"{folder}/rg", os.X_OK):
+            trail = paths.resolve(f"{folder}/rg")
+            is_planted = policy.has_defaults and any(
+                paths.nearest(s, policy.write) for s in trail.steps
+            )
+            if paths.nearest(trail.real, policy.system) and not is_planted:
+                return trail.real
+    return None
+
+
+async def search(
+    program: str, view: View, top: Place, action: Search, start: Start
+) -> Result | None:
+    """In a folder. None if ripgrep could not do it."""
+    pattern = action.pattern
+    if not action.literal:  # RE2's word boundaries know only ASCII
+        pattern = re.sub(
+            r"\\.", lambda m: f"(?-u:{m[0]})" if m[0] in (r"\b", r"\B") else m[0], pattern
+        )
+    argv = [program, *_OPTIONS, f"--context={action.context}", f"--regexp={pattern}"]
+    argv += ["--fixed-strings"] * action.literal + ["--ignore-case"] * action.ignore_case
+    argv.append(f"--max-count={action.limit + 1 + action.context}")
+    if action.glob and re.fullmatch(r"[\w*.-]+", action.glob):  # a --glob would beat .gitignore
+        argv += [f"--type-add=wanted:{action.glob}", "--type=wanted"]
+    # In parallel the order is by chance, which matters only if there are too many matches.
+    for order in ([], ["--sort=path"]):
+        collector = _Collector(view, top, action)
+        ran = await start([*argv, *order, "--", "."], top.seen, collector.take)
+        if not (collector.is_full or collector.is_complete):
+            return ran if ran.status in ("timeout", "cancelled") else None
+        if not collector.is_full:
+            break
+    files = sorted(collector.files.items(), key=lambda item: item[0].split(b"/"))
+    return searching.as_result([match for _, found in files for match in found], action.limit)
+
+
+class _Collector:
+    def __init__(self, view: View, top: Place, action: Search) -> None:
+        self._view, self._top, self._action = view, top, action
+        self._wanted = listing.glob_matcher(action.glob)
+        self._pending = bytearray()
+        self._lines: dict[int, bytes] = {}
+        self._hits: list[int] = []
+        self._count = 0
+        self.files: dict[bytes, list[Match]] = {}
+        self.is_full = self.is_complete = False
+
+    def take(self, stream: Stream, data: bytes) -> None:
+        if stream == "stdout":
+            self._pending += data
+            if b"\n" in data:
+                *lines, self._pending = self._pending.split(b"\n")
+                for line in lines:
+                    self._see(_decode(line))
+
+    def _see(self, message: _Message) -> None:
+        data = message.data
+        if data.lines:
+            self._lines[data.line_number] = _raw(data.lines)[:8192]
+            self._hits += [data.line_number] * (message.type == "match")
+        elif message.type == "summary":
+            self.is_complete = True
+        elif message.type == "end" and data.path:
+            if data.binary_offset is None:
+                self._keep(_raw(data.path).removeprefix(b"./"))
+            self._lines, self._hits = {}, []
+            if self._count > self._action.limit:
+                self.is_full = True
+                raise BrokenPipeError
+
+    def _keep(self, name: bytes) -> None:
+        relative = os.fsdecode(name)
+        place = self._top.below(relative)
+        try:
+            status = os.lstat(place.real)
+        except OSError:
+            return
+        if self._wanted(relative) and self._view.may_read(place, Widening(), status):
+            shown, context = self._view.shown(place), self._action.context
+            self.files[name] = searching.matches_in(shown, self._lines, self._hits, context)
+            self._count += len(self._hits)

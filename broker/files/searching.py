@@ -1,0 +1,169 @@
+"""Search without ripgrep, and what both ways of searching share."""
+
+import codecs
+import contextlib
+import os
+import re
+from collections.abc import Generator, Iterable
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from stockade.broker.files import handles, listing
+from stockade.broker.files.failure import Failure
+from stockade.broker.files.view import Place, View
+from stockade.broker.result import Match, Result, Status
+from stockade.broker.validation import Invalid
+from stockade.policy import paths
+from stockade.policy.access import Widening
+from stockade.policy.actions import Search
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
+MAX_FILE_BYTES = 16 << 20
+_MAX_LINE = 1000
+_UNICODE_CLASSES = {"w": r"\pL\pM\p{Nd}\p{Nl}\p{Pc}", "d": r"\p{Nd}", "s": r"\s\v\x85\pZ"}
+_TOKEN = r"(?s)\\.|\[:\^?\w+:\]|\[\^?\]?|\]"
+
+Ignores = tuple[tuple[str, "GitIgnoreSpec"], ...]
+
+
+def compile_pattern(action: Search) -> Any:
+    """With RE2, which takes linear time. Its classes are widened to Unicode, as ripgrep's are."""
+    import re2
+
+    in_class = False
+
+    def widened(token: re.Match[str]) -> str:
+        nonlocal in_class
+        text = token[0]
+        members = _UNICODE_CLASSES.get(text[1].lower()) if text[0] == "\\" else None
+        if members is None:
+            if text[0] != "\\" and not text.startswith("[:"):
+                in_class = text != "]"
+            return text
+        if in_class:
+            return members if text[1].islower() else text
+        return f"[{'' if text[1].islower() else '^'}{members}]"
+
+    options = re2.Options()
+    options.log_errors, options.case_sensitive = False, not action.ignore_case
+    source = (
+        re2.escape(action.pattern) if action.literal else re.sub(_TOKEN, widened, action.pattern)
+    )
+    try:
+        return re2.compile(f"(?m){source}".encode(), options)
+    except (re2.error, UnicodeError) as error:
+        cause = os.fsdecode(error.args[0])
+        raise Invalid("pattern", f"is no regular expression ({cause}); or set `literal`") from None
+
+
+def line_text(line: bytes) -> str:
+    text = (
+        line[: 4 * _MAX_LINE + 4].removesuffix(b"\n").removesuffix(b"\r").decode(errors="replace")
+    )
+    return text if len(text) <= _MAX_LINE else text[:_MAX_LINE] + "…"
+
+
+def matches_in(
+    shown: str, lines: dict[int, bytes], hits: Iterable[int], context: int
+) -> list[Match]:
+    def texts(numbers: range) -> tuple[str, ...]:
+        return tuple(line_text(lines[number]) for number in numbers if number in lines)
+
+    return [
+        Match(
+            shown,
+            n,
+            line_text(lines[n]),
+            texts(range(n - context, n)),
+            texts(range(n + 1, n + context + 1)),
+        )
+        for n in hits
+    ]
+
+
+def as_result(matches: list[Match], limit: int) -> Result:
+    if len(matches) > limit:
+        message = f"Only the first {limit} matches are shown; narrow the search, or raise `limit`."
+        return Result(Status.OK, "done", message, matches=matches[:limit], truncated=1)
+    return Result(Status.OK, "done", f"{len(matches)} matches.", matches=matches)
+
+
+def search(view: View, top: Place, action: Search, pattern: Any, granted: Widening) -> Result:
+    wanted = listing.glob_matcher(action.glob)
+
+    def rules_in(place: Place) -> Ignores:
+        from pathspec import GitIgnoreSpec
+
+        file = place.below(".gitignore")
+        with contextlib.suppress(OSError, Failure), handles.parent_of(file.real) as (folder, name):
+            content = _content(view, file, folder, name, granted)
+            specs: list[Any] = []
+            for line in content.decode(errors="replace").splitlines():
+                with contextlib.suppress(ValueError, re.error):  # git passes over a bad line too
+                    specs += GitIgnoreSpec.from_lines([line]).patterns
+            return ((place.seen.rstrip("/") + "/", GitIgnoreSpec(specs)),)
+        return ()
+
+    def walk(folder: int, prefix: str, ignores: Ignores) -> Generator[Match, None, None]:
+        entries = handles.entries(folder)
+        if any(entry.name == ".gitignore" for entry in entries):
+            ignores = rules_in(top.below(prefix)) + ignores
+        for entry in entries:
+            trio.from_thread.check_cancelled()
+            relative, is_folder = prefix + entry.name, entry.is_dir(follow_symlinks=False)
+            place = top.below(relative)
+            if entry.name == ".git" or _is_ignored(place.seen + "/" * is_folder, ignores):
+                continue
+            with contextlib.suppress(OSError, Failure):  # it has gone, or is closed
+                if not is_folder:
+                    if entry.is_file(follow_symlinks=False) and wanted(relative):
+                        yield from in_file(place, folder, entry.name)
+                elif view.may_read(place, granted, entry.stat(follow_symlinks=False)):
+                    with handles.closing(
+                        os.open(entry.name, handles.LISTING, dir_fd=folder)
+                    ) as inner:
+                        yield from walk(inner, relative + "/", ignores)
+
+    def in_file(place: Place, folder: int, name: str) -> list[Match]:
+        content = _content(view, place, folder, name, granted).replace(b"\r\n", b"\n")
+        if not content or b"\0" in content or not (is_anchored or pattern.search(content)):
+            return []
+        lines = dict(enumerate(content.removesuffix(b"\n").split(b"\n"), 1))
+        hits = [number for number, line in lines.items() if pattern.search(line)]
+        return matches_in(view.shown(place), lines, hits[: action.limit + 1], action.context)
+
+    is_anchored = "\\A" in action.pattern or "\\z" in action.pattern  # which hold for each line
+    with handles.parent_of(top.real) as (parent, name):
+        try:
+            descriptor = os.open(name, handles.LISTING, dir_fd=parent)
+        except NotADirectoryError:
+            return as_result(in_file(top, parent, name), action.limit)
+    ancestors = [view.locate(step) for step in paths.lineage(top.seen)][1:]
+    inherited = sum((rules_in(place) for place in ancestors if view.may_read(place, granted)), ())
+    with handles.closing(descriptor), contextlib.closing(walk(descriptor, "", inherited)) as found:
+        return as_result(
+            [m for _, m in zip(range(action.limit + 1), found, strict=False)], action.limit
+        )
+
+
+def _is_ignored(path: str, ignores: Ignores) -> bool:
+    """The nearest file with an opinion decides."""
+    for base, spec in ignores:
+        if (verdict := spec.check_file(path.removeprefix(base)).include) is not None:
+            return verdict
+    return False
+
+
+def _content(view: View, place: Place, folder: int, name: str, granted: Widening) -> bytes:
+    """As ripgrep reads it, which goes by a byte order mark."""
+    file, status = handles.open_regular(folder, name)
+    with file:
+        if status.st_size > MAX_FILE_BYTES or not view.may_read(place, granted, status):
+            return b""
+        content = file.read(MAX_FILE_BYTES)
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", errors="replace").encode()
+    return content.removeprefix(codecs.BOM_UTF8)

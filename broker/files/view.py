@@ -1,0 +1,156 @@
+"""What a path means to a session, and what it is on the host."""
+
+import os
+import stat
+import unicodedata
+
+from msgspec import Struct
+
+from stockade.policy import paths
+from stockade.policy.access import Widening, judge
+from stockade.policy.confinement import PrivateFolders
+from stockade.policy.decision import PRIVATE, Capability, Need
+from stockade.policy.model import Policy
+from stockade.policy.profiles import Effect
+from stockade.policy.survey import HIDING, Survey
+
+
+class Place(Struct, frozen=True):
+    seen: str
+    """The canonical path as a command would see it."""
+    real: str
+    """The canonical path on the host."""
+    judged: str
+    """`real`, or the protected path for which it is another name."""
+    is_private: bool
+
+    def need(self, capability: Capability, variant: str = "") -> Need:
+        if self.is_private:
+            return Need(capability, self.seen, variant=PRIVATE)
+        return Need(capability, self.judged, variant=variant)
+
+    def below(self, relative: str) -> "Place":
+        seen, real, judged = (
+            os.path.join(p, relative) for p in (self.seen, self.real, self.judged)
+        )
+        return Place(seen, real, judged, self.is_private)
+
+
+def _folded(path: str) -> str:
+    return unicodedata.normalize("NFD", path).casefold()
+
+
+class View:
+    """Good for one policy and one survey."""
+
+    def __init__(
+        self, policy: Policy, survey: Survey, private: PrivateFolders | None, home: str
+    ) -> None:
+        self.policy, self.survey, self._private = policy, survey, private
+        self._home = private.home if private else home
+        self._shadows = {"/tmp": private.tmp, "/dev/shm": private.shm} if private else {}
+        self._roots = {*policy.readable, *survey.read, *(link for link, _ in policy.links)}
+        self._by_case = {_folded(path): path for path in survey.protected}
+        self._by_inode: dict[tuple[int, int], str] = {}
+        for path in survey.protected.keys() - survey.missing.values():
+            try:
+                status = os.lstat(path)
+            except OSError:
+                continue
+            # Writing replaces a file, so a second name for a read-only one does it no harm.
+            if stat.S_ISDIR(status.st_mode) or survey.protected[path][0] in HIDING:
+                self._by_inode[status.st_dev, status.st_ino] = path
+
+    def locate(self, path: str, *, follow: bool = True) -> Place:
+        """Unless `follow`, a link at the end stands for itself."""
+        spelled = paths.absolute(path, self.policy.workspace, self._home)
+        above, name = os.path.split(spelled.rstrip("/"))
+        if follow or name in ("", ".", ".."):
+            seen = paths.resolve(spelled, self._on_host).real
+        else:
+            seen = os.path.join(paths.resolve(above, self._on_host).real, name)
+        real = self._on_host(seen)
+        own = (self._private.home, self._private.cache) if self._private else ()
+        if real != seen or paths.nearest(seen, own):
+            return Place(seen, real, real, is_private=True)
+        return Place(seen, real, self._protected_name(real), is_private=False)
+
+    def _on_host(self, path: str) -> str:
+        shadow = paths.nearest(path, self._shadows) if path.startswith(paths.SHADOWED) else None
+        if shadow is None or path in self._roots or paths.holder(path, self._roots):
+            return path
+        private = self._shadows[shadow] + path.removeprefix(shadow)
+        leads_to_root = any(paths.within(root, path) for root in self._roots)
+        if path == shadow or (os.path.lexists(private) and not leads_to_root):
+            return private
+        # A folder that only the host has, or that the session has only as the way to a root, is
+        # meant as the host's. Saying so is better than making a private double of it.
+        top = shadow + "/" + path.removeprefix(shadow).split("/")[1]
+        if leads_to_root or (
+            top != path and os.path.isdir(top) and self._is_only_hosts(path, shadow)
+        ):
+            return path
+        return private
+
+    def _is_only_hosts(self, path: str, shadow: str) -> bool:
+        for step in paths.lineage(os.path.dirname(path)):
+            if step == shadow or any(paths.within(root, step) for root in self._roots):
+                break
+            if os.path.isdir(self._shadows[shadow] + step.removeprefix(shadow)):
+                return False
+        return True
+
+    def _protected_name(self, path: str) -> str:
+        """A protected path can have other names: by letter case, a hard link or a bind mount."""
+        for step in paths.lineage(path):
+            if step in self.survey.protected:
+                continue
+            twin = self._by_case.get(_folded(step))
+            try:
+                status = os.lstat(step)
+                if not (twin and _is_same_name(step, twin)):
+                    twin = self._by_inode.get((status.st_dev, status.st_ino))
+            except OSError:
+                twin = twin if twin and _is_same_name(step, twin) else None
+            if twin:
+                return twin + path.removeprefix(step)
+        return path
+
+    def may_read(
+        self, place: Place, granted: Widening, status: os.stat_result | None = None
+    ) -> bool:
+        """For what is found beneath a path that was decided on."""
+        if place.is_private:
+            return True
+        path = self._by_inode.get((status.st_dev, status.st_ino)) if status else None
+        verdict = judge(self.policy, self.survey, path or place.judged, False, granted)
+        return verdict.effect is Effect.ALLOW
+
+    def shown(self, place: Place) -> str:
+        """Relative to the workspace where it lies in it."""
+        if paths.within(place.seen, self.policy.workspace):
+            return place.seen[len(self.policy.workspace) + 1 :] or "."
+        return place.seen
+
+
+def _is_same_name(path: str, twin: str) -> bool:
+    """For two paths that differ only in case: whether the disk ignores that. In doubt, it does."""
+    differing = [
+        (a, b) for a, b in zip(paths.lineage(path), paths.lineage(twin), strict=False) if a != b
+    ]
+    for ours, theirs in differing:
+        if os.path.basename(ours) == os.path.basename(theirs):
+            continue
+        folder = next(
+            step for step in paths.lineage(os.path.dirname(theirs)) if os.path.isdir(step)
+        )
+        try:
+            names = set(os.listdir(folder))
+        except OSError:
+            continue
+        sample = next((n for n in names if n.isascii() and n.swapcase() != n), None)
+        if sample and (
+            sample.swapcase() in names or not os.path.lexists(f"{folder}/{sample.swapcase()}")
+        ):
+            return False
+    return True
