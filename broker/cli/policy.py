@@ -7,6 +7,7 @@ import click
 import msgspec
 
 from stockade.broker.audit import replay
+from stockade.broker.cli import importing
 from stockade.broker.cli.group import say
 from stockade.broker.cli.options import load_policy, policy_options
 from stockade.broker.text import printable
@@ -22,6 +23,9 @@ _NEWLY = {Effect.ALLOW: "newly allowed", Effect.ASK: "newly asks", Effect.DENY: 
 @click.group("policy")
 def command() -> None:
     """Show, compare, import and trust policies."""
+
+
+command.add_command(importing.command)
 
 
 @command.command()
