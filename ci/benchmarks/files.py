@@ -1,0 +1,68 @@
+"""What a file action costs."""
+
+import itertools
+from time import perf_counter
+
+import trio
+
+import stockade
+from benchmarks.harness import (
+    Attempt,
+    Bench,
+    Contender,
+    Row,
+    bare,
+    compare,
+    measurement,
+    require_ok,
+)
+
+_SOURCE = "".join(f"def function{number}(value):\n    return value + 1\n" for number in range(50))
+
+
+@measurement
+async def read(bench: Bench) -> list[Row]:
+    """A file of 2 KB."""
+    workspace = bench.new_workspace()
+    file = trio.Path(workspace, "module.py")
+    await file.write_text(_SOURCE)
+
+    async def unchecked() -> float:
+        started = perf_counter()
+        await file.read_text()
+        return perf_counter() - started
+
+    async with bench.open_session(workspace) as session:
+        return await compare(
+            Contender("trio.Path.read_text", unchecked),
+            Contender("Read", _performed(session, stockade.Read("module.py")), target=3),
+            rounds=2000,
+        )
+
+
+@measurement
+async def search(bench: Bench) -> list[Row]:
+    """20,000 files of 2 KB, of which 100 match."""
+    workspace = bench.new_workspace()
+    for package, module, file in itertools.product(range(20), range(50), range(20)):
+        folder = workspace / f"package{package}" / f"module{module}"
+        folder.mkdir(parents=True, exist_ok=True)
+        mark = "# needle\n" if module % 10 == file == 0 else ""
+        (folder / f"file{file}.py").write_text(_SOURCE + mark)
+    async with bench.open_session(workspace) as session:
+        return await compare(
+            Contender("rg", bare(["rg", "-n", "needle", "."], capture=True, cwd=workspace)),
+            Contender("Search", _performed(session, stockade.Search("needle")), target=1.3),
+            rounds=20,
+        )
+
+
+def _performed(session: "stockade.Session", action: "stockade.Read | stockade.Search") -> Attempt:
+    async def attempt() -> float:
+        started = perf_counter()
+        result = await session.perform(action)
+        elapsed = perf_counter() - started
+        require_ok(result)
+        return elapsed
+
+    return attempt
