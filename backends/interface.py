@@ -1,5 +1,6 @@
 """What every backend implements. Register one under the `stockade.backends` entry-point group."""
 
+import socket
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import ClassVar, Protocol
@@ -129,7 +130,13 @@ class Backend(Protocol):
     def lacks(self, confinement: Confinement) -> Mapping[Protection, str]:
         """The optional protections that it would not give, each with a remedy."""
 
-    async def open(self, confinement: Confinement) -> Sandbox:
-        """Build a sandbox that enforces all of the Confinement, or raise Unavailable."""
+    async def socket(self, family: int) -> socket.socket | None:
+        """A new TCP socket on the session's own loopback, or None if that is the host's."""
+
+    async def open(self, confinement: Confinement, proxy_port: int) -> Sandbox:
+        """Build a sandbox that enforces all of the Confinement, or raise Unavailable.
+
+        Its commands may connect to `proxy_port` at 127.0.0.1.
+        """
 
     async def aclose(self) -> None: ...

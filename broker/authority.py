@@ -32,7 +32,6 @@ _DENIAL_KINDS = {
     Capability.CONNECT: DenialKind.NETWORK,
     Capability.DIAL: DenialKind.NETWORK,
 }
-_NOT_APPROVED = ("approval_never", "no_reviewer", "declined", "approval_timeout", "reviewer_failed")
 
 
 class Refused(Exception):
@@ -52,6 +51,8 @@ class Errand(Struct, frozen=True):
 
     ticket: Ticket
     action: Action
+    scopes: tuple[Scope, ...] = (Scope.ONCE, Scope.SESSION)
+    """Those for which it can be approved."""
 
 
 Work = tuple[Errand, Sequence[Need], Callable[[], Awaitable[Result]]]
@@ -68,6 +69,10 @@ class Authority:
         self._count = 0
         self._asking: dict[str, tuple[Ticket, Need]] = {}
         self.on_revoke: Callable[[Grant], None] = lambda grant: None
+
+    @property
+    def has_reviewer(self) -> bool:
+        return self._approvals.has_reviewer
 
     def digest(self, value: Any) -> str:
         """Of plain values."""
@@ -115,7 +120,14 @@ class Authority:
         raise _refusal(need, "grant_lapsed", decision.rule)
 
     def spend(self, ticket: Ticket, needs: Sequence[Need]) -> list[Grant]:
-        """The last check, right before acting. Returns the grants that the action rests on."""
+        """The last check, right before acting."""
+        used = self.confirm(ticket, needs)
+        if self._grants:
+            self._grants.spend(ticket, keep_hosts=True)
+        return used
+
+    def confirm(self, ticket: Ticket, needs: Sequence[Need]) -> list[Grant]:
+        """The grants that the needs rest on. Raises Lapsed unless all are allowed."""
         serving = self._serving(ticket)
         consent, used = granting.consent(serving), list[Grant]()
         policy, survey = self.policy, self._guard.last
@@ -125,8 +137,6 @@ class Authority:
                 raise Lapsed
             if decision.reason == "granted":
                 used += self._needed(need, serving)
-        if serving:
-            self._grants.spend(ticket)
         return used
 
     def _needed(self, need: Need, grants: list[Grant]) -> list[Grant]:
@@ -149,7 +159,7 @@ class Authority:
             reason=decision.reason,
             rule=decision.rule,
             message=wording.sentence(need, "needs approval", decision.reason, decision.rule),
-            scopes=(Scope.ONCE, Scope.SESSION),
+            scopes=errand.scopes,
             prefixes=decision.prefixes,
         )
         self._asking[request.id] = errand.ticket, need
@@ -167,6 +177,8 @@ class Authority:
         self._record_approval(errand.ticket, request, "approved" if answer.approved else "declined")
         if not answer.approved:
             raise _refusal(need, "declined", answer.note or decision.rule)
+        if answer.scope not in errand.scopes:
+            raise _refusal(need, "declined", "a shell can only be approved for the session")
         self._grant(errand.ticket, need, decision, answer)
 
     def _grant(self, ticket: Ticket, need: Need, decision: Decision, answer: Answer) -> None:
@@ -257,5 +269,7 @@ class Authority:
 def _refusal(need: Need, reason: str, rule: str) -> Refused:
     result = Result(Status.DENIED, reason, wording.sentence(need, "was denied", reason, rule))
     if kind := _DENIAL_KINDS.get(need.capability):
-        result.denials = [Denial(kind, need.resource, Evidence.OBSERVED, reason in _NOT_APPROVED)]
+        result.denials = [
+            Denial(kind, need.resource, Evidence.OBSERVED, reason in wording.NOT_APPROVED)
+        ]
     return Refused(result)

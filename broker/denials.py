@@ -120,7 +120,7 @@ class Reporter:
         except ValueError:
             return None
         address = hosts.as_address(host)
-        if address is None or not self._policy.has_defaults:
+        if address is None or self._policy.has_open_network:
             return None
         address = getattr(address, "ipv4_mapped", None) or address
         if address.is_loopback or address.is_unspecified:

@@ -12,7 +12,7 @@ from stockade.broker.text import printable
 from stockade.broker.validation import Invalid
 from stockade.policy import hosts, paths, shell
 from stockade.policy.actions import Run
-from stockade.policy.decision import Capability, Need
+from stockade.policy.decision import WEB, Capability, Need
 from stockade.policy.host import Host
 from stockade.policy.model import Policy
 from stockade.policy.profiles import Effect
@@ -25,9 +25,10 @@ def command_need(command: shell.Command, variant: str = "") -> Need:
 
 
 def host_need(entry: str) -> Need:
-    """Raises ValueError. Without a port, it is HTTPS that is meant."""
+    """Raises ValueError."""
     host, port = hosts.parse_endpoint(entry)
-    return Need(Capability.CONNECT, hosts.endpoint(host, port))
+    variant = "" if hosts.split_port(entry)[1] else WEB
+    return Need(Capability.CONNECT, hosts.endpoint(host, port), variant=variant)
 
 
 def need_of(capability: str, resource: str | Sequence[str], policy: Policy, host: Host) -> Need:

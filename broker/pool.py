@@ -1,5 +1,6 @@
 """A session's backends and its warm sandboxes."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 
 import trio
@@ -7,6 +8,8 @@ from msgspec import Struct
 
 from stockade.backends import registry
 from stockade.backends.interface import Backend, Protection, Sandbox, Site, Unavailable
+from stockade.broker.network import variables
+from stockade.broker.network.gateway import Door, Gateway
 from stockade.broker.pipes import Pipes
 from stockade.policy.confinement import Confinement
 
@@ -18,16 +21,19 @@ class Berth(Struct):
     backend: str
     confinement: Confinement
     pipes: Pipes
+    door: Door
 
     async def aclose(self) -> None:
         try:
             await self.sandbox.aclose()
         finally:
             self.pipes.close()
+            self.door.close()
 
 
 class Pool:
-    def __init__(self, choice: str, site: Site, nursery: trio.Nursery) -> None:
+    def __init__(self, choice: str, site: Site, gateway: Gateway, nursery: trio.Nursery) -> None:
+        self._gateway = gateway
         self._choice, self._site, self._nursery = choice, site, nursery
         self._backends: dict[str, Backend] = {}
         self._idle: list[Berth] = []
@@ -60,27 +66,35 @@ class Pool:
         for name in self._candidates():
             if name not in refusals:
                 try:
-                    sandbox = await self._open(self._backend(name), confinement)
+                    berth = await self._open(self._backend(name), confinement)
                 except Unavailable as refusal:
                     refusals[name] = refusal
                 else:
                     self._chosen = name
-                    try:
-                        return Berth(sandbox, name, confinement, Pipes())
-                    except OSError:
-                        await sandbox.aclose()
-                        raise
+                    return berth
         causes = "; ".join(f"{name}: {refusal.cause}" for name, refusal in refusals.items())
         remedy = next(iter(refusals.values())).remedy
         raise Unavailable(f"no backend can enforce this policy ({causes})", remedy)
 
-    @staticmethod
-    async def _open(backend: Backend, confinement: Confinement) -> Sandbox:
+    async def _open(self, backend: Backend, confinement: Confinement) -> Berth:
         lacking = backend.lacks(confinement) if confinement.require else {}
         for protection, remedy in lacking.items():
             if protection in confinement.require:
                 raise Unavailable(f"the policy requires {protection}, which it lacks", remedy)
-        return await backend.open(confinement)
+        with contextlib.ExitStack() as undo:
+            door = await self._gateway.open_door(backend, confinement)
+            undo.callback(door.close)
+            undo.callback((pipes := Pipes()).close)
+            port = door.listener.port
+            sandbox = await backend.open(variables.with_proxy(confinement, port, door.token), port)
+            undo.pop_all()
+        return Berth(sandbox, backend.name, confinement, pipes, door)
+
+    async def in_use(self, confinement: Confinement) -> Backend:
+        """The backend whose loopback the session's commands share."""
+        if self._chosen is None:
+            self.keep_warm(await self.open(confinement))
+        return self._backend(next(self._candidates()))
 
     def lacks(self, confinement: Confinement) -> Mapping[Protection, str]:
         return self._backend(next(self._candidates())).lacks(confinement)

@@ -3,12 +3,14 @@
 import contextlib
 import os
 import re
+import shutil
 from collections.abc import Container, Iterable
 
 import msgspec
 
 from stockade.broker import folders
 from stockade.broker.guard.janitor import Janitor
+from stockade.broker.network import variables
 from stockade.policy.confinement import PrivateFolders
 from stockade.policy.host import Host
 from stockade.policy.limits import Limits
@@ -66,6 +68,7 @@ class Premises:
             os.mkdir(cache := f"{self.folder}/cache-{tag}")
         home = f"{self.folder}/home-{tag}"
         folders.make_home(home, cache, self._host, policy.system)
+        shutil.copyfile(variables.NODE_SHIM_SOURCE, f"{home}/.{variables.NODE_SHIM}")
         return PrivateFolders(home, cache, self.tmp, self.shm)
 
     def make_roots(

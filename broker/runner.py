@@ -7,13 +7,14 @@ from collections.abc import Mapping, Sequence
 import trio
 from msgspec import Struct
 
-from stockade.backends.interface import Call, Protection, SandboxLost, Site, Unavailable
+from stockade.backends.interface import Backend, Call, Protection, SandboxLost, Site, Unavailable
 from stockade.broker import outcome
 from stockade.broker.authority import Authority, Errand, Lapsed
 from stockade.broker.capture import Output
 from stockade.broker.events import Event, EventKind, Events
 from stockade.broker.guard.guard import Guard
 from stockade.broker.guard.tenant import CommandTenant
+from stockade.broker.network.gateway import Gateway
 from stockade.broker.pipes import Stream
 from stockade.broker.pool import Berth, Pool
 from stockade.broker.premises import Premises
@@ -58,14 +59,15 @@ class Runner:
         premises: Premises,
         guard: Guard,
         events: Events,
+        gateway: Gateway,
         backend: str,
         nursery: trio.Nursery,
     ) -> None:
         self._authority, self._premises = authority, premises
-        self._guard, self._events = guard, events
-        network = Network.PRIVATE if authority.policy.has_defaults else Network.OPEN
+        self._guard, self._events, self._gateway = guard, events, gateway
+        network = Network.OPEN if authority.policy.has_open_network else Network.PRIVATE
         site = Site(premises.folder, premises.janitor.lifeline, network)
-        self.pool = Pool(backend, site, nursery)
+        self.pool = Pool(backend, site, gateway, nursery)
         self._compiled: tuple[Policy, Survey, Confinement] | None = None
         self._running: list[Running] = []
         self._started: set[str] = set()
@@ -86,6 +88,11 @@ class Runner:
     async def lacks(self) -> Mapping[Protection, str]:
         """What the backend of the last command does not give."""
         return self.pool.lacks(self._usual(self._authority.policy, await self._guard.current()))
+
+    async def backend(self) -> Backend | None:
+        """The one whose loopback commands share. None if that is simply the host's."""
+        usual = self._usual(self._authority.policy, await self._guard.current())
+        return None if usual.network is Network.OPEN else await self.pool.in_use(usual)
 
     async def run(self, launch: Launch, wiring: Wiring) -> Result:
         """Raises Lapsed unless the command is allowed at the moment that it starts."""
@@ -135,7 +142,7 @@ class Runner:
         return self._premises.make_roots(wanted, files, folders, command)
 
     def _widening(self, launch: Launch) -> Widening:
-        """Exactly the paths that it named and that the policy alone does not allow."""
+        """Exactly the paths and hosts that it named and that the policy alone does not allow."""
         if len(launch.needs) == 1:
             return _NO_WIDENING
 
@@ -144,7 +151,9 @@ class Runner:
             decided = ((need.resource, self._authority.decide(need).effect) for need in named)
             return frozenset(path for path, effect in decided if effect is not Effect.ALLOW)
 
-        return Widening(beyond(Capability.READ), beyond(Capability.WRITE))
+        return Widening(
+            beyond(Capability.READ), beyond(Capability.WRITE), beyond(Capability.CONNECT)
+        )
 
     async def _try(
         self,
@@ -199,9 +208,11 @@ class Runner:
         process = Process(berth.sandbox, berth.pipes, wiring, keep)
         try:
             await self._guard.admit(tenant, survey)
+            self._gateway.lend(berth.door, launch.errand)
             try:
                 await self._supervise(launch, policy, tenant, process)
             finally:
+                caller = self._gateway.take_back(berth.door)
                 await self._guard.release(tenant)
         finally:
             is_unchanged = tenant.confinement is confinement and not tenant.failure
@@ -216,6 +227,8 @@ class Runner:
             result.status, result.reason, result.message = stop.status, stop.reason, stop.message
         output.put_into(result)
         result.backend, result.notices = berth.backend, tenant.notices
+        if caller:
+            result.denials = caller.denials
         self._explain(result, launch, policy, tenant)
         return result
 
@@ -247,7 +260,7 @@ class Runner:
         trace = tenant.sandbox.trace()
         if trace.named:
             self._premises.unmake_roots(trace.named, wanted=trace.named)
-        if not trace.attempts and result.status is not Status.FAILED:
+        if not (trace.attempts or result.denials) and result.status is not Status.FAILED:
             return
         from stockade.broker.denials import Reporter
 
@@ -258,11 +271,12 @@ class Runner:
                         self._own_ports.add(int(target.rpartition(":")[2]))
                 elif call in self._wanted and len(self._wanted[call]) < 1000:
                     self._wanted[call].add(target)
-        survey, ports = self._guard.last, self._own_ports
+        survey, ports = self._guard.last, self._own_ports | self._gateway.ports
         reporter = Reporter(policy, survey, tenant.confinement, tenant.widening, ports)
         reporter.explain(result, trace, launch.cwd)
 
     def _end_dependants(self, grant: Grant) -> None:
+        self._gateway.recheck()
         for running in self._running:
             if grant in running.grants:
                 running.process.stop(_GRANT_LAPSED)

@@ -16,6 +16,8 @@ from stockade.broker.audit.log import AuditLog
 from stockade.broker.authority import Authority, Errand, Lapsed, Refused, Work
 from stockade.broker.events import Event, EventKind, Events
 from stockade.broker.guard.guard import Guard
+from stockade.broker.network.exposure import Exposure
+from stockade.broker.network.gateway import Gateway
 from stockade.broker.nurseries import unwrapped
 from stockade.broker.premises import Premises
 from stockade.broker.process import Process, Sink, Stop, Wiring
@@ -32,6 +34,7 @@ from stockade.policy.profiles import Profile
 
 if TYPE_CHECKING:
     from stockade.broker.files.executor import Files
+    from stockade.broker.network.dialler import Resolver
     from stockade.broker.tools import Tool
 
 _DECISIONS = 8  # how often an action is decided again when the policy keeps changing under it
@@ -48,6 +51,7 @@ class Session:
         premises: Premises,
         backend: str,
         reviewer: Reviewer | None,
+        resolver: "Resolver | None",
         parent: "Session | None",
         nursery: trio.Nursery,
         stack: contextlib.ExitStack,
@@ -66,8 +70,10 @@ class Session:
         log = AuditLog(host.state)
         stack.callback(log.close)
         self._authority: Authority = Authority(policy, self._guard, self._approvals, log)
+        self._resolver = resolver
+        self._gateway = Gateway(self._authority, host.environ, resolver, nursery)
         self._runner = Runner(
-            self._authority, premises, self._guard, self._events, backend, nursery
+            self._authority, premises, self._guard, self._events, self._gateway, backend, nursery
         )
         self._changing = trio.Lock()
         self._in_flight = 0
@@ -237,6 +243,20 @@ class Session:
 
         return errand, needs, act
 
+    async def expose(self, port: int, host_port: int = 0) -> Exposure:
+        """Make a server in the sandbox reachable on the host's 127.0.0.1, at a free port.
+
+        Raises OSError if `host_port` is taken, and Unavailable if no backend can serve.
+        """
+        if not (0 < port < 65536 and 0 <= host_port < 65536):
+            raise ValueError("A port is a number from 1 to 65535.")
+        if self._is_closed:
+            raise trio.ClosedResourceError(_CLOSED.message)
+        backend = await self._runner.backend()
+        return Exposure(
+            await self._gateway.expose(backend, port, host_port) if backend else None, port
+        )
+
     async def check(self, capability: str, resource: str | Sequence[str]) -> Decision:
         """What the policy says of `read` or `write` and a path, `run` and a command, or `connect`
         and a host. Nothing is asked, done or logged, and grants are left out."""
@@ -279,6 +299,7 @@ class Session:
             with trio.CancelScope(shield=True):
                 self._source, self._notices = source, notices
                 self._authority.set_policy(policy)
+                self._gateway.recheck()
                 await self._guard.set_policy(policy)
                 try:
                     self._runner.end_those_beyond(policy, await self._guard.current())
@@ -305,7 +326,8 @@ class Session:
         """
         folder = os.path.join(self.workspace, workspace or "")
         source = ChildSource(self._host, folder, profile, settings)
-        async with _open(lambda _: source, self._host, self._backend, reviewer, self) as session:
+        parts = self._host, self._backend, reviewer or self._reviewer, self._resolver, self
+        async with _open(lambda _: source, *parts) as session:
             self._children.append(session)
             try:
                 if self._is_closed:
@@ -339,16 +361,23 @@ async def _open(
     host: Host,
     backend: str,
     reviewer: Reviewer | None,
+    resolver: "Resolver | None",
     parent: Session | None,
 ) -> AsyncIterator[Session]:
-    if parent and reviewer is None:
-        reviewer = parent._reviewer
     with contextlib.ExitStack() as stack, unwrapped():
         premises = Premises(host)
         stack.callback(premises.remove)
         async with trio.open_nursery() as nursery:
             session = Session(
-                source(premises), host, premises, backend, reviewer, parent, nursery, stack
+                source(premises),
+                host,
+                premises,
+                backend,
+                reviewer,
+                resolver,
+                parent,
+                nursery,
+                stack,
             )
             try:
                 yield session
@@ -364,6 +393,7 @@ def open_session(
     reviewer: Reviewer | None = None,
     *,
     temporary: bool = False,
+    resolver: "Resolver | None" = None,
     **settings: Any,
 ) -> contextlib.AbstractAsyncContextManager[Session]:
     """Open a session, for use with `async with`. Leaving the block ends all that it started.
@@ -371,6 +401,7 @@ def open_session(
     `profile` is a built-in one or one from the policy files, and is their default or
     workspace-write unless given. `policy` is a policy file. `settings` are a profile's keys, and
     go on top. With `temporary`, the session makes an empty workspace and removes it at the end.
+    `await resolver(name, port)` gives a name's addresses in place of the system's resolver.
 
     Raises PolicyError if the workspace, a file or a setting is wrong.
     """
@@ -384,4 +415,4 @@ def open_session(
         folder = premises.temporary_workspace if workspace is None else os.fspath(workspace)
         return RootSource(host, folder, profile, settings, policy, temporary)
 
-    return _open(source, host, backend, reviewer, None)
+    return _open(source, host, backend, reviewer, resolver, None)

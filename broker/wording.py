@@ -34,6 +34,7 @@ REASONS = {
     "unlisted_host": "the host is not listed",
     "denied_host": "the policy denies that host",
     "local_address": "it is a local address that the policy does not name",
+    "credential_route": "it would use a secret",
     "external_rule": "a rule matches",
     "unknown_effect": "no rule covers it",
     "approval_never": "it needs approval, and the policy never asks",
@@ -43,6 +44,10 @@ REASONS = {
     "reviewer_failed": "the reviewer failed",
     "grant_lapsed": "its approval lapsed before it could be used",
 }
+
+
+NOT_APPROVED = ("approval_never", "no_reviewer", "declined", "approval_timeout", "reviewer_failed")
+"""The reasons of a denial that an approval would have prevented."""
 
 
 def doing(need: Need) -> str:

@@ -14,9 +14,10 @@ class Widening(Struct, frozen=True):
 
     read: frozenset[str] = frozenset()
     write: frozenset[str] = frozenset()
+    hosts: frozenset[str] = frozenset()
 
     def __bool__(self) -> bool:
-        return bool(self.read or self.write)
+        return bool(self.read or self.write or self.hosts)
 
 
 class Verdict(Struct, frozen=True):

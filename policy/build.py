@@ -3,12 +3,15 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from stockade.policy import defaults, layers, limits, paths, patterns, roots
 from stockade.policy.errors import PolicyError
 from stockade.policy.host import Host
 from stockade.policy.layers import Layer, Stack
 from stockade.policy.model import Ceiling, Policy
 from stockade.policy.profiles import TRAITS, Approval, Effect, Profile, strictest
+from stockade.policy.routes import Route
 from stockade.policy.settings import Settings, merge
 
 _APPROVAL_SECONDS = 600.0
@@ -73,6 +76,10 @@ def build(top: paths.Trail, stack: Stack, host: Host) -> Policy:
         readable, writable = roots.common(readable, most_read), roots.common(writable, most_write)
     never = any(each.approval is Approval.NEVER for each in (settings, *limiting))
     deleting = settings.delete_folders or (Effect.ALLOW if everything else Effect.ASK)
+    routes = _routes(settings, top.real, stack.ceilings, host)
+    secret_files = tuple(patterns.Pattern(f, "", f) for r in routes if (f := r.secret_file))
+    secret_names = {route.secret_env for route in settings.credentials or ()}
+    environment = _environment(profile, settings.env or (), stack.ceilings, host)
     policy = Policy(
         profile=profile,
         workspace=top.real,
@@ -88,15 +95,16 @@ def build(top: paths.Trail, stack: Stack, host: Host) -> Policy:
         links=tuple(sorted({link for trail in read + write + system for link in trail.links})),
         read_only=parsed("read_only"),
         hide=parsed("hide"),
-        deny=parsed("deny"),
+        deny=parsed("deny") + secret_files,
         own=host.own_folders,
         files=stack.files,
         hosts=tuple(sorted(settings.hosts or ())),
         deny_hosts=tuple(sorted(set(gathered("deny_hosts")))),
         commands=rules("commands"),
         external=rules("external"),
+        credentials=routes,
         delete_folders=strictest(deleting, *(s.delete_folders or Effect.ALLOW for s in limiting)),
-        env=_environment(profile, settings.env or (), stack.ceilings, host),
+        env=tuple(variable for variable in environment if variable[0] not in secret_names),
         limits=limits.capped(limits.resolve(settings.limits), *(s.limits for s in limiting)),
         observe=settings.observe is not False or any(s.observe for s in limiting),
         require=tuple(sorted(set(gathered("require")))),
@@ -104,6 +112,22 @@ def build(top: paths.Trail, stack: Stack, host: Host) -> Policy:
     )
     policy.allowed_hosts, policy.denied_hosts  # noqa: B018  (a wrong rule is an error now)
     return policy
+
+
+def _routes(
+    settings: Settings, workspace: str, ceilings: Sequence[Layer], host: Host
+) -> tuple[Route, ...]:
+    """Of those with one name, the last stands."""
+    bounds = [layer.settings.env for layer in ceilings if layer.settings.env is not None]
+    routes = {}
+    for route in settings.credentials or ():
+        route.check()
+        if route.secret_file:
+            file = paths.canonical(paths.absolute(route.secret_file, workspace, host.home))
+            routes[route.name] = replace(route, secret_file=file)
+        elif all(route.secret_env in bound for bound in bounds):
+            routes[route.name] = route
+    return tuple(routes[name] for name in sorted(routes))
 
 
 def _environment(

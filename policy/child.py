@@ -31,6 +31,7 @@ def narrowed(
         assigned = dict(entry.split("=", 1) for entry in settings.env or () if "=" in entry)
         names = (*dict(own.env), *(settings.env or ()))
         passed = {name: passed[name] for name in names if name in passed} | assigned
+    wanted = None if settings.credentials is None else {r.name for r in settings.credentials}
     return msgspec.structs.replace(
         parent,
         parent=parent,
@@ -50,6 +51,7 @@ def narrowed(
         deny_hosts=parent.deny_hosts + own.deny_hosts,
         commands=parent.commands + own.commands,
         external=parent.external + own.external,
+        credentials=tuple(r for r in parent.credentials if wanted is None or r.name in wanted),
         delete_folders=strictest(parent.delete_folders, settings.delete_folders or Effect.ALLOW),
         env=tuple(sorted(passed.items())),
         limits=limits.capped(parent.limits, settings.limits),

@@ -5,8 +5,9 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from stockade.policy import defaults, paths
+from stockade.policy import defaults, hosts, paths, routes
 from stockade.policy.access import Widening, judge
+from stockade.policy.decision import Capability, Need, decide
 from stockade.policy.limits import Limits
 from stockade.policy.model import Policy
 from stockade.policy.profiles import Effect
@@ -15,7 +16,7 @@ from stockade.policy.survey import Survey
 
 class Network(StrEnum):
     PRIVATE = "private"
-    """The session's own loopback, and nothing else."""
+    """The session's own servers, the proxy and the local services, and nothing else."""
     OPEN = "open"
 
 
@@ -55,6 +56,9 @@ class Confinement(Struct, frozen=True, cache_hash=True, kw_only=True):
     private: PrivateFolders | None = None
     """None where the host's own home, /tmp and /dev are to be used."""
     network: Network = Network.PRIVATE
+    local_services: tuple[tuple[str, int], ...] = ()
+    """Addresses and ports on the host's loopback. Where the session has a loopback of its own, the
+    broker stands in for them there."""
     environment: tuple[tuple[str, str], ...] = ()
     limits: Limits = Limits()
     observe: bool = True
@@ -137,13 +141,19 @@ def compile_policy(
         reserved_patterns=tuple(p.regex.pattern for p in policy.deny + policy.read_only if p.glob),
         links=tuple(link for link in policy.links if not paths.nearest(link[0], changes)),
         private=private,
-        network=Network.PRIVATE if policy.has_defaults else Network.OPEN,
+        network=Network.OPEN if policy.has_open_network else Network.PRIVATE,
+        local_services=tuple(s for s in policy.local_services if _may_reach(policy, survey, *s)),
         environment=_environment(policy, private),
         limits=policy.limits,
         observe=policy.observe,
         require=policy.require,
         stamp=survey.stamp,
     )
+
+
+def _may_reach(policy: Policy, survey: Survey, address: str, port: int) -> bool:
+    need = Need(Capability.CONNECT, hosts.endpoint(address, port))
+    return decide(policy, survey, need).effect is Effect.ALLOW
 
 
 def _access(policy: Policy, survey: Survey, path: str, widening: Widening) -> Access:
@@ -163,4 +173,9 @@ def _environment(policy: Policy, private: PrivateFolders | None) -> tuple[tuple[
         values["XDG_CACHE_HOME"] = private.cache
         for name, folder in defaults.CACHE_VARIABLES.items():
             values[name] = f"{private.cache}/{folder}"
-    return tuple((values | dict(policy.env)).items())
+    values |= dict(policy.env)
+    for route in policy.credentials:
+        values[route.url_variable] = routes.BASE + route.name
+        if dummy := route.dummy_env or route.secret_env:
+            values[dummy] = routes.DUMMY
+    return tuple(values.items())

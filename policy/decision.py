@@ -7,7 +7,7 @@ from enum import StrEnum
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stockade.policy import hosts, paths, rules, shell
+from stockade.policy import hosts, paths, routes, rules, shell
 from stockade.policy.access import Verdict, Widening, judge
 from stockade.policy.model import Policy
 from stockade.policy.profiles import TRAITS, Approval, Effect
@@ -29,6 +29,12 @@ class Capability(StrEnum):
 
 PRIVATE = "private"
 """The variant of a path in the session's own home, /tmp or /dev/shm."""
+ROUTE = "route"
+"""The variant of a connection to a credential route's upstream, which the route itself lists."""
+WEB = "web"
+"""The variant of a connection for which no port was named. Its grant covers 80 and 443."""
+SHELL = "shell"
+"""The variant of a command that only opens a shell, whose lines are then decided one by one."""
 REMOVAL = "removal"
 """The variant of a write that deletes, moves or replaces the path with all that is in it."""
 
@@ -135,6 +141,8 @@ def _command(policy: Policy, need: Need, consent: Consent, prefixes: list[Words]
         usual = Verdict(Effect.ALLOW, "in_scope", usual.rule)
     if usual.effect is Effect.DENY or (usual.effect is Effect.ALLOW and not policy.commands):
         return usual
+    if need.variant == SHELL:
+        return Verdict(Effect.ALLOW, "in_scope", usual.rule)
     verdicts = []
     for part in shell.parts(need.command):
         if need.variant:
@@ -178,6 +186,8 @@ def _connection(policy: Policy, need: Need) -> Verdict:
     for ceiling in policy.ceilings:
         if ceiling.hosts is not None and not ceiling.host_rules.match(host, port):
             return Verdict(Effect.DENY, "ceiling", ceiling.source)
+    if need.variant == ROUTE and not is_local:
+        return Verdict(Effect.ALLOW, "host_rule", "credentials")
     if rule := policy.allowed_hosts.match(host, port):
         return Verdict(Effect.ALLOW, "host_rule", f"hosts: {rule}")
     if is_local:
@@ -191,6 +201,9 @@ def _external(policy: Policy, need: Need) -> Verdict:
         for rule in policy.external
         if rule.name == need.variant and fnmatch.fnmatchcase(need.resource, rule.resource)
     ]
+    for route in policy.credentials if need.variant == routes.EFFECT and not matching else ():
+        if route.upstream == need.resource:
+            return Verdict(Effect(route.effect), "credential_route", f"credentials: {route.name}")
     if not matching:
         return Verdict(Effect.ASK, "unknown_effect", "external: no rule")
     rule = max(matching, key=lambda rule: (rule.effect.strictness, rule.resource))

@@ -7,7 +7,8 @@ from enum import StrEnum
 from msgspec import Struct
 
 from stockade.policy.access import Widening
-from stockade.policy.decision import NO_CONSENT, Capability, Consent, Need
+from stockade.policy.decision import NO_CONSENT, WEB, Capability, Consent, Need
+from stockade.policy.hosts import WEB_PORTS
 from stockade.policy.rules import Words
 
 
@@ -87,10 +88,12 @@ class Grants:
             or (grant.scope is Scope.SESSION and grant.ticket.action == ticket.action)
         ]
 
-    def spend(self, ticket: Ticket) -> None:
-        """Take away what was granted once to this ticket."""
+    def spend(self, ticket: Ticket, *, keep_hosts: bool = False) -> None:
+        """Take away what was granted once to this ticket. A command that is starting keeps its
+        hosts, as it uses them while it runs."""
         for grant in list(self._grants.values()):
-            if grant.scope is Scope.ONCE and grant.ticket == ticket:
+            is_kept = keep_hosts and grant.capability is Capability.CONNECT
+            if grant.scope is Scope.ONCE and grant.ticket == ticket and not is_kept:
                 del self._grants[grant.id]
 
     def revoke(self, identity: str) -> Grant | None:
@@ -98,6 +101,13 @@ class Grants:
 
     def clear(self) -> None:
         self._grants.clear()
+
+
+def _covered(need: Need) -> list[Need]:
+    if need.capability is not Capability.CONNECT or need.variant != WEB:
+        return [need]
+    host = need.resource.rpartition(":")[0]
+    return [need, *(Need(Capability.CONNECT, f"{host}:{port}") for port in WEB_PORTS)]
 
 
 def consent(grants: list[Grant]) -> Consent:
@@ -109,6 +119,6 @@ def consent(grants: list[Grant]) -> Consent:
 
     return Consent(
         Widening(resources(Capability.READ), resources(Capability.WRITE)),
-        frozenset(grant.need for grant in grants),
+        frozenset(need for grant in grants for need in _covered(grant.need)),
         frozenset(prefix for grant in grants for prefix in grant.prefixes),
     )

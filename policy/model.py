@@ -6,10 +6,11 @@ import hashlib
 import msgspec
 from msgspec import Struct
 
-from stockade.policy.hosts import HostRules
+from stockade.policy.hosts import WEB_PORTS, HostRules
 from stockade.policy.limits import Limits
 from stockade.policy.patterns import Pattern
 from stockade.policy.profiles import TRAITS, Approval, Effect, Profile
+from stockade.policy.routes import Route
 from stockade.policy.rules import CommandRules
 from stockade.policy.settings import CommandRule, ExternalRule
 
@@ -51,6 +52,7 @@ class Policy(Struct, frozen=True, kw_only=True, dict=True):
     deny_hosts: tuple[str, ...]
     commands: tuple[CommandRule, ...]
     external: tuple[ExternalRule, ...]
+    credentials: tuple[Route, ...]
     delete_folders: Effect
     env: tuple[tuple[str, str], ...]
     limits: Limits
@@ -64,6 +66,21 @@ class Policy(Struct, frozen=True, kw_only=True, dict=True):
     def has_defaults(self) -> bool:
         """Whether the default protections and the private folders apply."""
         return self.profile is not Profile.FULL_ACCESS
+
+    @property
+    def has_open_network(self) -> bool:
+        """Only the proxy can keep commands from a host."""
+        return not self.has_defaults and not self.deny_hosts
+
+    @functools.cached_property
+    def local_services(self) -> tuple[tuple[str, int], ...]:
+        """The loopback addresses that `hosts` names one by one, with their ports."""
+        return tuple(
+            (str(span[0]), port)
+            for span, named, _ in self.allowed_hosts.ranges
+            if span.is_loopback and span.num_addresses == 1
+            for port in ((named,) if named else WEB_PORTS)
+        )
 
     @functools.cached_property
     def version(self) -> str:

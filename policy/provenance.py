@@ -44,6 +44,9 @@ def rows(policy: Policy, stack: Stack, host: Host) -> Iterator[tuple[str, object
         yield "commands", f"{rule.effect} {shlex.join(rule.prefix)}", sources[rule]
     for each in policy.external:
         yield "external", f"{each.effect} {each.name} {each.resource}", source_of("external", each)
+    named = {route.name: x.source for x in stack.layers for route in x.settings.credentials or ()}
+    for route in policy.credentials:
+        yield "credentials", f"{route.effect} {route.name} {route.upstream}", named[route.name]
     for key, value in given(policy.limits).items():
         setting = (
             x.source for x in reversed(layers) if numbers(x.settings.limits).get(key) == value

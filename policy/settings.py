@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 
 from stockade.policy.errors import PolicyError
 from stockade.policy.profiles import Approval, Effect
+from stockade.policy.routes import Route
 
 Text = Annotated[str, Meta(min_length=1, max_length=1 << 17, pattern=r"^[^\x00]*$")]
 Texts = Annotated[tuple[Text, ...], Meta(max_length=10_000)]
@@ -71,6 +72,7 @@ class Settings(Strict, frozen=True):
     env: Texts | None = None
     commands: Annotated[tuple[CommandRule, ...], Meta(max_length=100_000)] | None = None
     external: Annotated[tuple[ExternalRule, ...], Meta(max_length=10_000)] | None = None
+    credentials: Annotated[tuple[Route, ...], Meta(max_length=100)] | None = None
     delete_folders: Effect | None = None
     limits: LimitSettings | None = None
     observe: bool | None = None

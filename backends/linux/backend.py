@@ -1,11 +1,12 @@
 """The `linux` backend: namespaces and mounts, with Landlock and seccomp on top."""
 
 import contextlib
+import errno
 import os
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import trio
 
@@ -47,6 +48,17 @@ class Keeper:
         self.process.wait()
 
 
+@contextlib.contextmanager
+def _starting() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Unavailable(
+            f"the sandbox could not be started ({error.strerror})",
+            "check the limits on processes and open files",
+        ) from error
+
+
 class LinuxBackend:
     name = "linux"
 
@@ -61,24 +73,39 @@ class LinuxBackend:
     def lacks(self, confinement: Confinement) -> Mapping[Protection, str]:
         return {Protection.HARD_LIMITS: "none yet"}
 
-    async def open(self, confinement: Confinement) -> Sandbox:
+    async def socket(self, family: int) -> socket.socket | None:
+        with _starting():
+            keeper = self._keeper(Network.PRIVATE)
+            # These load while the keeper starts.
+            from stockade.backends.linux import sandbox, syscalls
+            from stockade.backends.linux.inside import wire
+
+            syscalls.refusing_filter(), syscalls.observing_filter()
+            ours, theirs = sandbox.channel()
+            with ours:
+                with theirs:
+                    wire.order(keeper.channel, (int(family),), [theirs.fileno()])
+                _, descriptors = await sandbox.answer(ours)
+            if not descriptors:
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+            return socket.socket(fileno=descriptors[0])
+
+    async def open(self, confinement: Confinement, proxy_port: int) -> Sandbox:
         if confinement.limits.memory or confinement.limits.processes:
             raise Unavailable("limits on memory and processes cannot be enforced", "remove them")
-        try:
+        with _starting():
             return await self._open(confinement)
-        except OSError as error:
-            raise Unavailable(
-                f"the sandbox could not be started ({error.strerror})",
-                "check the limits on processes and open files",
-            ) from error
 
-    async def _open(self, confinement: Confinement) -> Sandbox:
-        keeper = self._keepers.get(confinement.network)
+    def _keeper(self, network: Network) -> Keeper:
+        keeper = self._keepers.get(network)
         if keeper is None or keeper.process.poll() is not None:
             if keeper:
                 keeper.channel.close()
-            keeper = self._keepers[confinement.network] = Keeper(self._site, confinement.network)
-        # These load while the keeper starts.
+            keeper = self._keepers[network] = Keeper(self._site, network)
+        return keeper
+
+    async def _open(self, confinement: Confinement) -> Sandbox:
+        keeper = self._keeper(confinement.network)
         from stockade.backends.linux import plan, ruleset, sandbox, syscalls
         from stockade.backends.linux.inside import wire
 

@@ -22,7 +22,8 @@ _FLAGS = {
 def _root_for(denial: Denial) -> str | None:
     """The root or host with which the same command would get through. None if nothing would."""
     if denial.kind is DenialKind.NETWORK:
-        return denial.resource if denial.grantable else None
+        is_local_service = denial.resource.startswith(("127.", "[::1]"))  # only a rule names one
+        return denial.resource if denial.grantable or is_local_service else None
     if not denial.grantable:
         return None
     return next(step for step in paths.lineage(denial.resource) if os.path.lexists(step))

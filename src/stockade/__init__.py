@@ -3,10 +3,12 @@
 # The sandbox's helpers import this package too, so each name is loaded when it is first used.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from stockade.backends.interface import Unavailable as Unavailable
     from stockade.broker.approvals import Answer as Answer
     from stockade.broker.approvals import Request as Request
     from stockade.broker.events import Event as Event
     from stockade.broker.events import EventKind as EventKind
+    from stockade.broker.network.exposure import Exposure as Exposure
     from stockade.broker.result import Denial as Denial
     from stockade.broker.result import Result as Result
     from stockade.broker.result import Status as Status
@@ -39,6 +41,8 @@ _MODULES = {
     "broker.session": ("Session", "open_session"),
     "broker.terminal": ("TerminalReviewer",),
     "broker.tools": ("Tool",),
+    "broker.network.exposure": ("Exposure",),
+    "backends.interface": ("Unavailable",),
     "policy.actions": (
         "Copy",
         "Delete",

@@ -17,7 +17,7 @@ class Working(LinuxBackend):
 class Refusing(LinuxBackend):
     name = "refusing"
 
-    async def open(self, confinement):
+    async def open(self, confinement, proxy_port):
         raise Unavailable("the engine is off", "switch it on")
 """
 ENTRY_POINTS = """

@@ -40,9 +40,12 @@ def main(*numbers: str) -> None:
         try:
             if failure:
                 raise failure
-            _start_warden(order[0], orders, sockets[0], sockets[1], broker)
+            if isinstance(order[0], int):
+                _lend_socket(order[0], sockets[0])
+            else:
+                _start_warden(order[0], orders, sockets[0], sockets[1], broker)
         except StepFailed as error:
-            wire.report_failure(sockets[1], error)
+            wire.report_failure(sockets[-1], error)
         for each in sockets:
             each.close()
     try:  # noqa: SIM105
@@ -50,6 +53,16 @@ def main(*numbers: str) -> None:
     except ChildProcessError:
         pass  # with SIGCHLD ignored, this is how the wait for the last child ends
     os._exit(0)
+
+
+def _lend_socket(family: int, asker: _socket.socket) -> None:
+    """A socket stays in the network namespace in which it was made."""
+    with Step("start"):
+        made = _socket.socket(family, _socket.SOCK_STREAM)
+        try:
+            wire.send(asker, wire.READY, [made.fileno()])
+        finally:
+            made.close()
 
 
 def _start_warden(

@@ -1,0 +1,105 @@
+"""The command on whose behalf connections are made."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import trio
+
+from stockade.broker import wording
+from stockade.broker.authority import Authority, Errand, Lapsed, Refused
+from stockade.broker.network.refusal import Refusal
+from stockade.broker.result import Denial, DenialKind, Evidence
+from stockade.policy import hosts
+from stockade.policy.decision import Capability, Need
+from stockade.policy.profiles import Effect
+
+_MAX_NEEDS = 1000
+_MAX_QUESTIONS = 32
+
+
+class Link:
+    """One connection, with what it rests on. Cancelling `scope` closes it."""
+
+    def __init__(self) -> None:
+        self.scope = trio.CancelScope()
+        self.needs: list[Need] = []
+
+
+class Caller:
+    """Its grants and denials are its own, and its connections end with it."""
+
+    def __init__(self, authority: Authority, errand: Errand) -> None:
+        self._authority, self._errand = authority, errand
+        self.denials: list[Denial] = []
+        self._links: set[Link] = set()
+        self._turns: dict[Need, trio.Lock] = {}
+        self._refused: dict[tuple[Need, str], Refusal] = {}
+        self._questions = 0
+
+    @contextlib.contextmanager
+    def link(self) -> Iterator[Link]:
+        self._links.add(link := Link())
+        try:
+            with link.scope:
+                yield link
+        finally:
+            self._links.discard(link)
+
+    def allows_anyone(self, need: Need) -> bool:
+        """Whether the answer is the same for every command, and so needs no proof of who asks."""
+        return self._authority.decide(need).effect is Effect.ALLOW
+
+    async def obtain(self, link: Link, need: Need) -> None:
+        """Connections to one host take turns, so that one answer serves them all."""
+        if need not in self._turns and len(self._turns) >= _MAX_NEEDS:
+            raise Refusal(429, f"One command may try at most {_MAX_NEEDS} hosts.")
+        async with self._turns.setdefault(need, trio.Lock()):
+            key = need, self._authority.policy.version
+            effect = self._authority.decide(need, self._errand.ticket).effect
+            if effect is not Effect.ALLOW and key in self._refused:
+                raise self._refused[key].with_traceback(None)
+            self._questions += effect is Effect.ASK and self._authority.has_reviewer
+            if effect is Effect.ASK and self._questions > _MAX_QUESTIONS:
+                self._deny(need.resource, grantable=True)
+                raise Refusal(403, f"One command may ask for at most {_MAX_QUESTIONS} hosts.")
+            try:
+                await self._authority.obtain(self._errand, [need])
+            except Refused as refused:
+                result = refused.result
+                self._deny(need.resource, grantable=result.reason in wording.NOT_APPROVED)
+                self._refused[key] = Refusal(403, result.message, result.reason)
+                raise self._refused[key] from None
+        link.needs.append(need)
+        self._confirm(link)
+
+    def screen(self, link: Link, port: int, addresses: Sequence[str]) -> list[str]:
+        needs = [Need(Capability.DIAL, hosts.endpoint(address, port)) for address in addresses]
+        decisions = [self._authority.decide(need) for need in needs]
+        allowed = [at for at, decision in enumerate(decisions) if decision.effect is Effect.ALLOW]
+        if not allowed:
+            self._deny(needs[0].resource, grantable=False)
+            reason, rule = decisions[0].reason, decisions[0].rule
+            raise Refusal(403, wording.sentence(needs[0], "was denied", reason, rule), reason)
+        link.needs += (needs[at] for at in allowed)
+        return [addresses[at] for at in allowed]
+
+    def _deny(self, resource: str, *, grantable: bool) -> None:
+        if len(self.denials) < _MAX_NEEDS:
+            self.denials.append(Denial(DenialKind.NETWORK, resource, Evidence.OBSERVED, grantable))
+
+    def _confirm(self, link: Link) -> None:
+        try:
+            grants = self._authority.confirm(self._errand.ticket, link.needs)
+        except Lapsed:
+            link.scope.cancel()
+        else:
+            link.scope.deadline = min((grant.expires for grant in grants), default=float("inf"))
+
+    def recheck(self) -> None:
+        """Close the connections that are no longer allowed."""
+        for link in self._links:
+            self._confirm(link)
+
+    def end(self) -> None:
+        for link in self._links:
+            link.scope.cancel()

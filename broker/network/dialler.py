@@ -1,0 +1,112 @@
+"""Opens connections that have been allowed. A name is resolved once, and what is dialled is the
+address that was checked."""
+
+import ssl
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+
+import trio
+
+from stockade.broker.network import upstream
+from stockade.broker.network.refusal import Refusal
+from stockade.broker.network.relay import BROKEN
+from stockade.policy import hosts
+
+Resolver = Callable[[str, int], Awaitable[Sequence[str]]]
+"""Gives the addresses of a name, for a port."""
+
+Screen = Callable[[Sequence[str]], Sequence[str]]
+"""Keeps the addresses that may be dialled, and raises Refusal if there is none."""
+
+_CONNECT_SECONDS = 30
+_NEXT_ADDRESS_AFTER = 0.25
+
+
+async def system_resolver(host: str, port: int) -> list[str]:
+    found = await trio.socket.getaddrinfo(host, port, type=trio.socket.SOCK_STREAM)
+    return [str(entry[4][0]).partition("%")[0] for entry in found]
+
+
+class Dialler:
+    def __init__(self, environ: Mapping[str, str], resolver: Resolver | None) -> None:
+        self._environ, self._resolve = environ, resolver or system_resolver
+        self._context: ssl.SSLContext | None = None
+
+    async def open(
+        self,
+        host: str,
+        port: int,
+        screen: Screen,
+        *,
+        is_plain_http: bool = False,
+        tls: bool = False,
+    ) -> tuple[trio.abc.Stream, upstream.Proxy | None]:
+        """The stream, and the upstream proxy if it is to that that plain HTTP is to be spoken."""
+        target, stream = hosts.endpoint(host, port), None
+        proxy = upstream.proxy_for(self._environ, host, port, is_plain_http=is_plain_http)
+        try:
+            with trio.fail_after(_CONNECT_SECONDS):
+                if proxy is None:
+                    stream = await _first_to_answer(screen(await self._addresses(host, port)), port)
+                else:
+                    addresses = await self._addresses(proxy.host, proxy.port)
+                    stream = await _first_to_answer(addresses, proxy.port)
+                    stream = await self._secured(stream, proxy.host) if proxy.is_tls else stream
+                    if not is_plain_http:
+                        await upstream.tunnel(stream, proxy, target)
+                stream = await self._secured(stream, host) if tls else stream
+        except BaseException as error:
+            if stream:
+                await trio.aclose_forcefully(stream)
+            if isinstance(error, trio.TooSlowError):
+                raise Refusal(504, f"{target} did not answer in time.") from None
+            if isinstance(error, BROKEN):
+                raise Refusal(
+                    502, f"{target} could not be reached: {error.__cause__ or error}"
+                ) from None
+            raise
+        return stream, proxy if is_plain_http else None
+
+    async def _addresses(self, host: str, port: int) -> list[str]:
+        if hosts.as_address(host):
+            return [host]
+        try:
+            found = [hosts.parse_host(address) for address in await self._resolve(host, port)]
+        except (OSError, ValueError, LookupError):
+            found = []
+        if not found or not all(map(hosts.as_address, found)):
+            raise Refusal(502, f"The name {host} could not be resolved.")
+        return list(dict.fromkeys(found))[:16]
+
+    async def _secured(self, stream: trio.abc.Stream, host: str) -> trio.abc.Stream:
+        if self._context is None:
+            self._context = await trio.to_thread.run_sync(upstream.tls_context, self._environ)
+        secured = trio.SSLStream(stream, self._context, server_hostname=host, https_compatible=True)
+        await secured.do_handshake()
+        return secured
+
+
+async def _first_to_answer(addresses: Sequence[str], port: int) -> trio.abc.Stream:
+    streams: list[trio.SocketStream] = []
+    errors: list[OSError] = []
+
+    async def attempt(address: str, failed: trio.Event) -> None:
+        try:
+            streams.append(await trio.open_tcp_stream(address, port))
+            nursery.cancel_scope.cancel()
+        except OSError as error:
+            errors.append(error)
+            failed.set()
+
+    try:
+        async with trio.open_nursery() as nursery:
+            for address in addresses:
+                nursery.start_soon(attempt, address, failed := trio.Event())
+                with trio.move_on_after(_NEXT_ADDRESS_AFTER):
+                    await failed.wait()
+        if not streams:
+            cause = errors[0].__cause__
+            raise cause.exceptions[0] if isinstance(cause, ExceptionGroup) else errors[0]
+        return streams.pop(0)
+    finally:
+        for stream in streams:
+            stream.socket.close()

@@ -1,0 +1,123 @@
+"""Passes one HTTP request on, and its response back."""
+
+from collections.abc import Iterable
+
+import h11
+import trio
+
+from stockade.broker.network import relay
+from stockade.broker.network.refusal import Refusal
+from stockade.broker.nurseries import unwrapped
+
+MAX_HEAD_BYTES = 64 << 10
+
+Headers = list[tuple[bytes, bytes]]
+
+_HOP_BY_HOP = {
+    *(b"connection", b"keep-alive", b"te", b"trailer", b"upgrade", b"host"),
+    *(b"proxy-authorization", b"proxy-authenticate", b"proxy-connection"),
+}
+
+
+class Peer:
+    """One side of an HTTP connection."""
+
+    def __init__(self, stream: trio.abc.Stream, role: type[h11.CLIENT | h11.SERVER]) -> None:
+        self.stream = stream
+        self.http = h11.Connection(role, max_incomplete_event_size=MAX_HEAD_BYTES)
+
+    async def receive(self) -> object:
+        while (event := self.http.next_event()) is h11.NEED_DATA:
+            self.http.receive_data(bytes(await self.stream.receive_some(1 << 16)))
+        return event
+
+    async def send(self, *events: h11.Event) -> None:
+        await self.stream.send_all(b"".join(self.http.send(event) or b"" for event in events))
+
+
+class Redactor:
+    """Takes a secret out of a response, in case the upstream repeats it. Lengths stay the same."""
+
+    def __init__(self, secret: bytes = b"") -> None:
+        self._secret, self._held = secret, b""
+
+    def whole(self, data: bytes) -> bytes:
+        return data.replace(self._secret, b"*" * len(self._secret)) if self._secret else data
+
+    def piece(self, data: bytes) -> bytes:
+        """Holds back an end that could be the start of the secret."""
+        data = self.whole(self._held + data)
+        sizes = range(min(len(self._secret) - 1, len(data)), 0, -1)
+        cut = len(data) - next((n for n in sizes if data.endswith(self._secret[:n])), 0)
+        self._held = data[cut:]
+        return data[:cut]
+
+    def rest(self) -> bytes:
+        return self._held
+
+
+def end_to_end(message: h11.Request | h11.Response, *dropped: bytes) -> Headers:
+    named: Iterable[bytes] = (v.lower() for name, v in message.headers if name == b"connection")
+    skipped = {word.strip() for value in named for word in value.split(b",")}
+    skipped -= {b"content-length", b"transfer-encoding"}
+    if any(name == b"transfer-encoding" for name, _ in message.headers):
+        skipped.add(b"content-length")  # or the two ends could disagree on where it ends
+    skipped |= {*_HOP_BY_HOP, *dropped}
+    return [(name, v) for name, v in message.headers.raw_items() if name.lower() not in skipped]
+
+
+async def forward(
+    client: Peer, stream: trio.abc.Stream, request: h11.Request, redactor: Redactor
+) -> None:
+    """The body goes up while the response comes down, since a server may answer early."""
+    server = Peer(stream, h11.CLIENT)
+
+    def keep_alive() -> None:
+        nursery.cancel_scope.deadline = trio.current_time() + relay.IDLE_SECONDS
+
+    async def send_body() -> None:
+        while True:
+            event = await client.receive()
+            keep_alive()
+            try:
+                await server.send(event if isinstance(event, h11.Data) else h11.EndOfMessage())
+            except relay.BROKEN:
+                return
+            if not isinstance(event, h11.Data):
+                return
+
+    with unwrapped():
+        async with trio.open_nursery() as nursery:
+            keep_alive()
+            await server.send(request)
+            nursery.start_soon(send_body)
+            while not isinstance(event := await _from_server(server), h11.EndOfMessage):
+                keep_alive()
+                if isinstance(event, h11.Response):
+                    headers = [(redactor.whole(n), redactor.whole(v)) for n, v in end_to_end(event)]
+                    reason = redactor.whole(event.reason)
+                    await client.send(
+                        h11.Response(status_code=event.status_code, headers=headers, reason=reason)
+                    )
+                elif isinstance(event, h11.Data):
+                    if data := redactor.piece(bytes(event.data)):
+                        await client.send(h11.Data(data))
+                elif client.http.they_are_waiting_for_100_continue:
+                    await client.send(h11.InformationalResponse(status_code=100, headers=[]))
+            rest = [h11.Data(redactor.rest())] if redactor.rest() else []
+            await client.send(*rest, h11.EndOfMessage())
+            nursery.cancel_scope.cancel()
+    if client.http.our_state is h11.SEND_RESPONSE:
+        raise Refusal(504, "The server did not answer in time.")
+
+
+async def _from_server(server: Peer) -> object:
+    try:
+        event = await server.receive()
+    except (h11.ProtocolError, *relay.BROKEN):
+        event = None
+    if not isinstance(
+        event, h11.Response | h11.InformationalResponse | h11.Data | h11.EndOfMessage
+    ):
+        raise Refusal(502, "The server's answer broke off, or was not HTTP.")
+    return event

@@ -1,0 +1,243 @@
+"""A session's listeners: a proxy port for each sandbox, local services, and exposed ports."""
+
+import contextlib
+import functools
+import os
+import socket
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING
+
+import trio
+
+from stockade.backends.interface import Backend, Unavailable
+from stockade.broker.authority import Authority, Errand
+from stockade.broker.network.caller import Caller
+from stockade.broker.network.refusal import Refusal
+from stockade.broker.network.relay import BROKEN, Relay
+from stockade.policy import hosts
+from stockade.policy.actions import External
+from stockade.policy.confinement import Confinement, Network
+from stockade.policy.decision import Capability, Need
+
+if TYPE_CHECKING:
+    from stockade.broker.network.dialler import Dialler, Resolver
+
+MAX_CONNECTIONS = 400
+"""For each listener, so that one command cannot use up another's."""
+
+Handler = Callable[[trio.SocketStream], Awaitable[None]]
+
+
+class Listener:
+    """Accepts until it is closed, which ends its connections too."""
+
+    def __init__(self, bound: socket.socket, handler: Handler, nursery: trio.Nursery) -> None:
+        self.port: int = bound.getsockname()[1]
+        self._socket, self._handler = trio.socket.from_stdlib_socket(bound), handler
+        self._scope = trio.CancelScope()
+        self._count = 0
+        nursery.start_soon(self._accept)
+
+    def close(self) -> None:
+        self._scope.cancel()
+        self._socket.close()
+
+    async def _accept(self) -> None:
+        with self._socket, self._scope:
+            async with trio.open_nursery() as nursery:
+                while self._socket.fileno() >= 0:
+                    try:
+                        client, _ = await self._socket.accept()
+                    except (OSError, trio.ClosedResourceError):
+                        await trio.sleep(0.05)  # out of descriptors, most likely
+                    else:
+                        nursery.start_soon(self._serve, client)
+
+    async def _serve(self, client: trio.socket.SocketType) -> None:
+        self._count += 1
+        try:
+            with client, contextlib.suppress(*BROKEN):
+                if self._count <= MAX_CONNECTIONS:
+                    await self._handler(trio.SocketStream(client))
+                elif self._count <= MAX_CONNECTIONS * 5 // 4:
+                    message = f"At most {MAX_CONNECTIONS} connections can be open at once."
+                    await Refusal(503, message).send(trio.SocketStream(client))
+        except Exception:  # one client must not take the session down
+            import logging
+
+            logging.getLogger("stockade").exception("A connection failed.")
+        finally:
+            self._count -= 1
+
+
+class Door:
+    """A sandbox's proxy port. Other commands can reach it too, but do not know the token."""
+
+    listener: Listener
+
+    def __init__(self, ports: set[int], *, is_on_host: bool) -> None:
+        self._ports = ports
+        self.token = os.urandom(16).hex()
+        self.is_on_host = is_on_host
+        self.errand: Errand | None = None
+        self.caller: Caller | None = None
+
+    def close(self) -> None:
+        self._ports.discard(self.listener.port)
+        self.listener.close()
+
+
+def _listening(unbound: socket.socket, address: str, port: int) -> socket.socket:
+    try:
+        unbound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        unbound.bind((address, port))
+        unbound.listen(1024)
+    except OSError:
+        unbound.close()
+        raise
+    return unbound
+
+
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+class Gateway:
+    def __init__(
+        self,
+        authority: Authority,
+        environ: Mapping[str, str],
+        resolver: "Resolver | None",
+        nursery: trio.Nursery,
+    ) -> None:
+        self._authority, self._environ = authority, environ
+        self._resolver, self._nursery = resolver, nursery
+        self._in_use: set[Door] = set()
+        self._services: dict[tuple[str, str, int], Listener] = {}
+        self._service_caller: Caller | None = None
+        self.ports: set[int] = set()
+        """Of the proxy and of local services."""
+
+    @functools.cached_property
+    def _relay(self) -> Relay:
+        return Relay()
+
+    @functools.cached_property
+    def _dialler(self) -> "Dialler":
+        from stockade.broker.network.dialler import Dialler
+
+        return Dialler(self._environ, self._resolver)
+
+    async def open_door(self, backend: Backend, confinement: Confinement) -> Door:
+        is_open = confinement.network is Network.OPEN
+        inside = None if is_open else await backend.socket(socket.AF_INET)
+        door = Door(self.ports, is_on_host=inside is None)
+        bound = _listening(inside or socket.socket(), "127.0.0.1", 0)
+        door.listener = Listener(bound, functools.partial(self._visit, door), self._nursery)
+        self.ports.add(door.listener.port)
+        try:
+            for address, port in confinement.local_services if inside else ():
+                await self._serve_locally(backend, address, port)
+        except BaseException:
+            door.close()
+            raise
+        return door
+
+    def lend(self, door: Door, errand: Errand) -> None:
+        door.errand = errand
+        self._in_use.add(door)
+
+    def take_back(self, door: Door) -> Caller | None:
+        """Ends the command's connections."""
+        self._in_use.discard(door)
+        caller, door.errand, door.caller = door.caller, None, None
+        if caller:
+            caller.end()
+        return caller
+
+    async def _visit(self, door: Door, stream: trio.SocketStream) -> None:
+        from stockade.broker.network.proxy import Visit
+
+        if door.errand is None:
+            return
+        caller = door.caller = door.caller or Caller(self._authority, door.errand)
+
+        def is_ours() -> bool:
+            return not door.is_on_host or _is_from_this_user(stream)
+
+        with caller.link() as link:
+            await Visit(
+                stream,
+                caller,
+                link,
+                door.token.encode(),
+                policy=lambda: self._authority.policy,
+                is_known=lambda: len(self._in_use) == 1 and not door.is_on_host,
+                is_ours=is_ours,
+                dialler=self._dialler,
+                relay=self._relay,
+                environ=self._environ,
+            ).serve()
+
+    async def _serve_locally(self, backend: Backend, address: str, port: int) -> None:
+        """Stand in for a service of the host's, for clients that know nothing of proxies."""
+        key = backend.name, address, port
+        if key not in self._services and (inside := await backend.socket(_family(address))):
+            # A job may have the port, and its server is then the one that commands reach.
+            with contextlib.suppress(OSError):
+                bound = _listening(inside, address, port)
+                self._services[key] = Listener(bound, self._forward_to_host, self._nursery)
+                self.ports.add(port)
+
+    async def _forward_to_host(self, stream: trio.SocketStream) -> None:
+        address, port = stream.socket.getsockname()[:2]
+        if self._service_caller is None:
+            errand = self._authority.errand("service", External("local_service", ""), None)
+            self._service_caller = Caller(self._authority, errand)
+        caller = self._service_caller
+        with caller.link() as link, contextlib.suppress(Refusal):
+            await caller.obtain(link, Need(Capability.CONNECT, hosts.endpoint(address, port)))
+            async with await trio.open_tcp_stream(address, port) as far:
+                await self._relay.between(stream, far)
+
+    async def expose(self, backend: Backend, port: int, host_port: int) -> Listener | None:
+        """None if the backend's loopback is the host's already."""
+
+        async def forward(stream: trio.SocketStream) -> None:
+            for address in ("127.0.0.1", "::1"):
+                with contextlib.suppress(OSError, Unavailable):
+                    inside = await backend.socket(_family(address))
+                    assert inside is not None
+                    with trio.socket.from_stdlib_socket(inside) as far:
+                        await far.connect((address, port))
+                        await self._relay.between(stream, trio.SocketStream(far))
+                        return
+
+        if (trial := await backend.socket(socket.AF_INET)) is None:
+            return None
+        trial.close()
+        return Listener(_listening(socket.socket(), "127.0.0.1", host_port), forward, self._nursery)
+
+    def recheck(self) -> None:
+        """Close what the policy and the grants no longer allow."""
+        for caller in (self._service_caller, *(door.caller for door in self._in_use)):
+            if caller:
+                caller.recheck()
+        for key in [
+            k for k in self._services if k[1:] not in self._authority.policy.local_services
+        ]:
+            self.ports.discard(key[2])
+            self._services.pop(key).close()
+
+
+def _is_from_this_user(stream: trio.SocketStream) -> bool:
+    """On the host's loopback, any user can connect."""
+    ends = [
+        b":%04X" % name[1] for name in (stream.socket.getpeername(), stream.socket.getsockname())
+    ]
+    for table in ("tcp", "tcp6"):
+        with contextlib.suppress(OSError), open(f"/proc/net/{table}", "rb") as file:
+            for row in map(bytes.split, file):
+                if row[1].endswith(ends[0]) and row[2].endswith(ends[1]) and row[3] == b"01":
+                    return int(row[7]) == os.getuid()
+    return False

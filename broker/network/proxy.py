@@ -1,0 +1,214 @@
+"""Serves one client, in HTTP, CONNECT or SOCKS5."""
+
+import base64
+import contextlib
+import functools
+import hmac
+import re
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import h11
+import trio
+from msgspec import Struct
+
+from stockade.broker.network import credentials, exchange, socks
+from stockade.broker.network.caller import Caller, Link
+from stockade.broker.network.dialler import Dialler
+from stockade.broker.network.exchange import Peer, Redactor
+from stockade.broker.network.refusal import Refusal
+from stockade.broker.network.relay import BROKEN, Relay
+from stockade.broker.network.upstream import Proxy
+from stockade.policy import hosts, routes
+from stockade.policy.decision import ROUTE, Capability, Need
+from stockade.policy.model import Policy
+
+T = TypeVar("T")
+
+HEAD_SECONDS = 30.0
+_SOCKS_CODES = {403: socks.NOT_ALLOWED, 407: socks.NOT_ALLOWED, 502: socks.UNREACHABLE}
+
+
+class Visit(Struct):
+    """One client of one command's port."""
+
+    stream: trio.SocketStream
+    caller: Caller
+    link: Link
+    token: bytes
+    policy: Callable[[], Policy]
+    is_known: Callable[[], bool]
+    """Whether it can only be that command, so that it need not show the token."""
+    is_ours: Callable[[], bool]
+    """Whether it is at least one of the session's commands."""
+    dialler: Dialler
+    relay: Relay
+    environ: Mapping[str, str]
+
+    async def serve(self) -> None:
+        with contextlib.suppress(*BROKEN):
+            first = b""
+            with trio.move_on_after(HEAD_SECONDS):
+                first = bytes(await self.stream.receive_some())
+            if first[:1] == socks.VERSION:
+                await self._serve_socks(first)
+            elif first:
+                await self._serve_http(first)
+
+    async def _open(
+        self, host: str, port: int, password: bytes, *, is_plain_http: bool = False
+    ) -> tuple[trio.abc.Stream, Proxy | None]:
+        need = Need(Capability.CONNECT, hosts.endpoint(host, port))
+        if not (
+            hmac.compare_digest(password, self.token)
+            or self.is_known()
+            or (self.is_ours() and self.caller.allows_anyone(need))
+        ):
+            raise Refusal(407, f"{need.resource} takes the user and password in HTTPS_PROXY.")
+        self.link.needs = []
+        await self.caller.obtain(self.link, need)
+        screen = functools.partial(self.caller.screen, self.link, port)
+        return await self.dialler.open(host, port, screen, is_plain_http=is_plain_http)
+
+    async def _tunnel(self, far: trio.abc.Stream, answer: bytes, early: bytes) -> None:
+        try:
+            await self.stream.send_all(answer)
+            await far.send_all(early)
+            await self.relay.between(self.stream, far)
+        finally:
+            await trio.aclose_forcefully(far)
+
+    async def _serve_socks(self, data: bytes) -> None:
+        async def message(parse: Callable[[bytes], tuple[T, int] | None]) -> T:
+            nonlocal data
+            while (parsed := parse(data)) is None:
+                if not (more := await self.stream.receive_some(1024)):
+                    raise socks.Malformed
+                data += more
+            data = data[parsed[1] :]
+            return parsed[0]
+
+        try:
+            with trio.fail_after(HEAD_SECONDS):
+                offered, password = await message(socks.parse_greeting), b""
+                method = next(
+                    (m for m in (socks.LOGIN, socks.NO_LOGIN) if m in offered), socks.NO_METHOD
+                )
+                await self.stream.send_all(bytes([5, method]))
+                if method == socks.NO_METHOD:
+                    return
+                if method == socks.LOGIN:
+                    password = await message(socks.parse_login)
+                    await self.stream.send_all(b"\1\0")
+                host, port = await message(socks.parse_request)
+            far, _ = await self._open(host, port, password)
+        except (socks.Malformed, trio.TooSlowError) as error:
+            await self.stream.send_all(socks.reply(getattr(error, "code", socks.FAILED)))
+        except Refusal as refusal:
+            await self.stream.send_all(socks.reply(_SOCKS_CODES.get(refusal.status, socks.FAILED)))
+        else:
+            await self._tunnel(far, socks.reply(socks.SUCCEEDED), data)
+
+    async def _serve_http(self, first: bytes) -> None:
+        client = Peer(self.stream, h11.SERVER)
+        client.http.receive_data(first)
+        try:
+            while request := await _next_request(client):
+                if request.method == b"CONNECT":
+                    await self._connect(client, request)
+                    return
+                await (self._route if request.target[:1] == b"/" else self._plain)(client, request)
+                if (client.http.our_state, client.http.their_state) != (h11.DONE, h11.DONE):
+                    return
+                client.http.start_next_cycle()
+        except h11.ProtocolError as error:
+            status = error.error_status_hint
+            problem = "is too long" if status == 431 else "is not valid HTTP"
+            await _refuse(client, Refusal(status, f"The request {problem}."))
+        except Refusal as refusal:
+            await _refuse(client, refusal)
+
+    async def _connect(self, client: Peer, request: h11.Request) -> None:
+        host, port = _endpoint(request.target, 443)
+        with trio.move_on_after(HEAD_SECONDS):
+            await client.receive()
+        if client.http.their_state in (h11.SEND_BODY, h11.ERROR):
+            raise Refusal(400, "A CONNECT has no body.")
+        far, _ = await self._open(host, port, _password(request))
+        answer = client.http.send(h11.Response(status_code=200, headers=[], reason=b"OK"))
+        await self._tunnel(far, answer, client.http.trailing_data[0])
+
+    async def _plain(self, client: Peer, request: h11.Request) -> None:
+        url = re.fullmatch(rb"(?i)(https?)://([^/?#]*)([^#]*)", request.target)
+        if url is None:
+            raise Refusal(400, "The target is no http:// URL.")
+        if url[1].lower() == b"https":
+            raise Refusal(400, "HTTPS goes through CONNECT.")
+        host, port = _endpoint(url[2], 80)
+        far, proxy = await self._open(host, port, _password(request), is_plain_http=True)
+        try:
+            # The Host header is made from what was judged, whatever the client put there.
+            authority = hosts.endpoint(host, port).removesuffix(":80").encode()
+            target = url[3] if url[3][:1] == b"/" else b"/" + url[3]
+            headers = [
+                (b"host", authority),
+                *exchange.end_to_end(request),
+                (b"connection", b"close"),
+            ]
+            if proxy:
+                target, headers = b"http://" + authority + target, headers + proxy.headers
+            onward = h11.Request(method=request.method, target=target, headers=headers)
+            await exchange.forward(client, far, onward, Redactor())
+        finally:
+            await trio.aclose_forcefully(far)
+
+    async def _route(self, client: Peer, request: h11.Request) -> None:
+        url = re.fullmatch(rb"/(\w+)/([\w-]+)([/?].*|)", request.target)
+        known = {route.name.encode(): route for route in self.policy().credentials}
+        if not (url and hmac.compare_digest(url[1], self.token) and url[2] in known):
+            raise Refusal(404, "This is Stockade's proxy, and that is no credential route's URL.")
+        route = known[url[2]]
+        host, port = route.endpoint
+        self.link.needs = []
+        for need in (
+            Need(Capability.CONNECT, hosts.endpoint(host, port), variant=ROUTE),
+            Need(Capability.EXTERNAL, route.upstream, variant=routes.EFFECT),
+        ):
+            await self.caller.obtain(self.link, need)
+        secret = credentials.secret_of(route, self.environ)
+        onward = credentials.rewrite(request, url[3], route, secret)
+        screen = functools.partial(self.caller.screen, self.link, port)
+        far, _ = await self.dialler.open(host, port, screen, tls=True)
+        try:
+            await exchange.forward(client, far, onward, Redactor(secret))
+        finally:
+            await trio.aclose_forcefully(far)
+
+
+async def _next_request(client: Peer) -> h11.Request | None:
+    with trio.move_on_after(HEAD_SECONDS):
+        request = await client.receive()
+        return request if isinstance(request, h11.Request) else None
+    if client.http.trailing_data[0]:
+        raise Refusal(408, f"The request did not arrive within {HEAD_SECONDS:g} s.")
+    return None
+
+
+def _endpoint(authority: bytes, default_port: int) -> tuple[str, int]:
+    try:
+        return hosts.parse_endpoint(authority.decode(), default_port)
+    except ValueError as error:
+        raise Refusal(400, f"That is no host name: {error}.") from None
+
+
+def _password(request: h11.Request) -> bytes:
+    value = dict(request.headers).get(b"proxy-authorization", b"")
+    try:
+        return base64.b64decode(value.partition(b" ")[2]).partition(b":")[2]
+    except ValueError:
+        return b""
+
+
+async def _refuse(client: Peer, refusal: Refusal) -> None:
+    if client.http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
+        await refusal.send(client.stream)

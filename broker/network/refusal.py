@@ -1,0 +1,27 @@
+"""Why a client gets no connection."""
+
+import trio
+
+
+class Refusal(Exception):
+    """`status` is HTTP's, and the message is for whoever reads the client's output."""
+
+    def __init__(self, status: int, message: str, reason: str = "refused") -> None:
+        super().__init__(message)
+        self.status, self.reason = status, reason
+
+    async def send(self, stream: trio.abc.Stream) -> None:
+        """Many clients show only the status line of a failed CONNECT, so that says why too."""
+        body = f"stockade: {self}\n".encode(errors="replace")
+        head = (
+            f"HTTP/1.1 {self.status} Stockade: {self.reason}\r\nConnection: close\r\n"
+            f"Content-Type: text/plain; charset=utf-8\r\nContent-Length: {len(body)}\r\n"
+        )
+        if self.status == 407:
+            head += 'Proxy-Authenticate: Basic realm="stockade"\r\n'
+        with trio.move_on_after(1):
+            await stream.send_all(head.encode() + b"\r\n" + body)
+            if isinstance(stream, trio.abc.HalfCloseableStream):
+                await stream.send_eof()
+            while await stream.receive_some():  # closing on unread data would reset the answer
+                pass
