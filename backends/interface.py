@@ -96,6 +96,9 @@ class Trace(Struct):
 class Sandbox(Protocol):
     """Runs one command at a time, any number of times."""
 
+    pid: int
+    """The process, as the host numbers it, whose descendants are the command's."""
+
     def start(self, command: Command) -> None: ...
 
     async def wait(self) -> Exit:
@@ -109,6 +112,15 @@ class Sandbox(Protocol):
 
     def trace(self) -> Trace:
         """Of the current or last command, up to this moment."""
+
+    def forget_attempts(self) -> None:
+        """Empty the trace's `attempts`, and report afresh those that are made again."""
+
+    def exceeded(self) -> str | None:
+        """The field of `Limits` at which the kernel has stopped something here, if any.
+
+        A backend must enforce `file_size`. The broker samples the other limits, beneath `pid`.
+        """
 
     def open_terminal(self) -> tuple[int, int]:
         """A new terminal's controlling end and its command's end."""

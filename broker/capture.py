@@ -49,6 +49,9 @@ class Output:
             self._streams[stream] = Capture(self._limit)
         self._streams[stream].add(data)
 
+    def holds(self, lowercase: bytes) -> bool:
+        return any(lowercase in capture.content().lower() for capture in self._streams.values())
+
     def put_into(self, result: Result) -> None:
         for stream, capture in self._streams.items():
             text, is_lossy = decode(capture.content())

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from stockade.broker import places, validation
 from stockade.broker.authority import Authority, Refused
 from stockade.broker.premises import Premises
@@ -10,9 +12,10 @@ from stockade.broker.result import Result, Status
 from stockade.broker.runner import Launch
 from stockade.broker.text import printable
 from stockade.broker.validation import Invalid
-from stockade.policy import hosts, paths, shell
+from stockade.policy import decision, hosts, paths, shell
 from stockade.policy.actions import Run
 from stockade.policy.decision import WEB, Capability, Need
+from stockade.policy.grants import Scope
 from stockade.policy.host import Host
 from stockade.policy.model import Policy
 from stockade.policy.profiles import Effect
@@ -45,6 +48,13 @@ def need_of(capability: str, resource: str | Sequence[str], policy: Policy, host
     if capability in (Capability.READ, Capability.WRITE):
         return Need(Capability(capability), places.on_host(name, policy, host))
     raise ValueError("The capability is read, write, run or connect.")
+
+
+def for_shell(launch: Launch) -> Launch:
+    """What is granted to a shell serves all of its lines, so it cannot be granted once."""
+    errand = replace(launch.errand, scopes=(Scope.SESSION,))
+    needs = [command_need(SHELL, decision.SHELL), *launch.needs[1:]]
+    return replace(launch, errand=errand, needs=needs, is_internal=True)
 
 
 def plan(

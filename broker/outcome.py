@@ -13,8 +13,12 @@ def of_exit(ending: Exit | None, program: str, cwd: str) -> Result:
         return Result(Status.FAILED, "sandbox_lost", "The sandbox died, and the command with it.")
     if ending.errno:
         return _not_started(ending, program, cwd)
-    code = os.waitstatus_to_exitcode(ending.status)
     usage = Usage(ending.cpu_seconds, ending.peak_memory)
+    return of_code(os.waitstatus_to_exitcode(ending.status), usage)
+
+
+def of_code(code: int, usage: Usage | None = None) -> Result:
+    """A negative one is a signal."""
     if code == 0:
         return Result(Status.OK, "exited", "The command succeeded.", exit_code=0, usage=usage)
     if code > 0:

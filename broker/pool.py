@@ -13,6 +13,8 @@ from stockade.broker.network.gateway import Door, Gateway
 from stockade.broker.pipes import Pipes
 from stockade.policy.confinement import Confinement
 
+IDLE_SECONDS = 60
+
 
 class Berth(Struct):
     """A sandbox, and what belongs to it for as long as it lasts."""
@@ -22,6 +24,9 @@ class Berth(Struct):
     confinement: Confinement
     pipes: Pipes
     door: Door
+    cpu_seconds: float = 0
+    """What its commands have used so far."""
+    idle_since: float = 0
 
     async def aclose(self) -> None:
         try:
@@ -58,7 +63,14 @@ class Pool:
         return None
 
     def keep_warm(self, berth: Berth) -> None:
+        berth.idle_since = trio.current_time()
         self._idle.append(berth)
+
+    async def retire_the_idle(self) -> None:
+        while True:
+            await trio.sleep(IDLE_SECONDS / 4)
+            while self._idle and trio.current_time() - self._idle[0].idle_since >= IDLE_SECONDS:
+                await self._idle.pop(0).aclose()
 
     async def open(self, confinement: Confinement) -> Berth:
         """A new sandbox from the first backend that can enforce all of the Confinement."""

@@ -13,6 +13,8 @@ class Report(Struct):
     protections: dict[str, bool]
     remedies: dict[str, str]
     """For each protection that an available backend lacks."""
+    limits: dict[str, str]
+    """Whether each is `hard` or `sampled`."""
 
 
 REQUIRED = (
@@ -41,4 +43,8 @@ async def probe(name: str) -> Report:
     protections = dict.fromkeys(REQUIRED, result.ok)
     protections |= {str(p): result.ok and p not in lacking for p in Protection}
     reason = "A sandbox was built and ran a command." if result.ok else result.message
-    return Report(name, result.ok, reason, protections, {str(p): r for p, r in lacking.items()})
+    counted = "hard" if protections[Protection.HARD_LIMITS] else "sampled"
+    limits = {"timeout": "hard", "cpu": "sampled", "memory": counted, "processes": counted}
+    limits |= {"file_size": "hard", "temp": "sampled"}
+    remedies = {str(protection): remedy for protection, remedy in lacking.items()}
+    return Report(name, result.ok, reason, protections, remedies, limits if result.ok else {})

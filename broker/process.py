@@ -19,7 +19,7 @@ from msgspec import Struct
 from stockade.backends.interface import Command, Exit, Sandbox, SandboxLost
 from stockade.broker.nurseries import unwrapped
 from stockade.broker.pipes import Pipes, Stream
-from stockade.broker.result import Status
+from stockade.broker.result import Result, Status
 
 Sink = Callable[[Stream, bytes], Awaitable[None] | None]
 
@@ -42,6 +42,10 @@ class Wiring(Struct, frozen=True):
     """Whether stderr goes to stdout, which keeps their order."""
     terminal: tuple[int, int] | None = None
     """The rows and columns of a terminal of its own, which takes the place of the pipes."""
+    stdin: int | None = None
+    """A descriptor to read from instead, which stays its owner's."""
+    is_lasting: bool = False
+    """Whether it is meant to go on: it then waits for no turn, and has no timeout by default."""
 
 
 class Stop(Struct, frozen=True):
@@ -50,6 +54,14 @@ class Stop(Struct, frozen=True):
     status: Status
     reason: str
     message: str
+
+    def put_into(self, result: Result) -> None:
+        result.status, result.reason, result.message = self.status, self.reason, self.message
+
+
+def timed_out(seconds: float) -> Stop:
+    message = f"The command was stopped after {seconds:g} s; allow it more time."
+    return Stop(Status.TIMEOUT, "timeout", message)
 
 
 class Process:
@@ -83,7 +95,8 @@ class Process:
                 self._stdin = trio.lowlevel.FdStream(ours)
             stdout, stderr = pipes.writers
             stderr = stdout if wiring.merged else stderr
-            self._sandbox.start(Command(argv, cwd, env, stdin, stdout, stderr))
+            source = wiring.stdin if stdin is None else stdin
+            self._sandbox.start(Command(argv, cwd, env, source, stdout, stderr))
         except BaseException:
             self._close()
             raise
@@ -98,22 +111,21 @@ class Process:
         thread may keep the GIL. Waking through the loop would add a tenth to a short command.
         """
         now = trio.current_time()
-        if timeout:
-            late = f"The command was stopped after {timeout:g} s; allow it more time."
-            self.stop_at(now + timeout, Stop(Status.TIMEOUT, "timeout", late))
         try:
             if self._wiring.attend is None and alone:
                 await trio.lowlevel.checkpoint()
                 self.exit = self._sandbox.poll(_MOMENT)
                 self._is_over = self.exit is not None
             elif self._wiring.attend is None:
-                with trio.CancelScope(deadline=min(now + _QUICK, self._running.deadline)):
+                with trio.CancelScope(deadline=now + min(_QUICK, timeout or _QUICK)):
                     await self._wait()
             if self._is_over:
                 if self._terminal is not None or not self._pipes.are_empty():
                     for stream in tuple(self._outputs):
                         await self._pump(stream)
                 return
+            if timeout:
+                self.stop_at(now + timeout, timed_out(timeout))
             with unwrapped():
                 async with trio.open_nursery() as pumps:
                     for stream in self._outputs:
@@ -183,6 +195,14 @@ class Process:
                 await trio.sleep(_GATHER)
             else:
                 await trio.lowlevel.checkpoint()
+
+    def drain(self) -> None:
+        """Pass on all that has been written so far. Only for a sink that never waits."""
+        for stream, descriptor in self._outputs.items() if not self._is_over else ():
+            with contextlib.suppress(BlockingIOError):
+                data = os.read(descriptor, _MAX_LEFT_IN_PIPE)
+                if self._wiring.sink:
+                    self._wiring.sink(stream, data)
 
     def _close(self) -> None:
         if self._terminal is not None:

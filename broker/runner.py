@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from stockade.backends.interface import Backend, Call, Protection, SandboxLost, Site, Unavailable
 from stockade.broker import outcome
-from stockade.broker.authority import Authority, Errand, Lapsed
+from stockade.broker.authority import Authority, Errand, Lapsed, Refused
 from stockade.broker.capture import Output
 from stockade.broker.events import Event, EventKind, Events
 from stockade.broker.guard.guard import Guard
@@ -19,15 +19,18 @@ from stockade.broker.pipes import Stream
 from stockade.broker.pool import Berth, Pool
 from stockade.broker.premises import Premises
 from stockade.broker.process import Process, Stop, Wiring
-from stockade.broker.result import Result, Status
+from stockade.broker.result import Denial, Result, Status, Usage
+from stockade.broker.watchdog import Ward, Watchdog
+from stockade.policy import limits
 from stockade.policy.access import Widening, judge
 from stockade.policy.confinement import Confinement, Network, PrivateFolders, compile_policy
-from stockade.policy.decision import Capability, Need
+from stockade.policy.decision import SHELL, Capability, Need
 from stockade.policy.grants import Grant, Scope
 from stockade.policy.model import Policy
 from stockade.policy.profiles import Effect
 from stockade.policy.survey import Survey
 
+MAX_LASTING = 64
 _ATTEMPTS = 3
 _NO_WIDENING = Widening()
 
@@ -42,14 +45,17 @@ class Launch(Struct, frozen=True):
     env: Mapping[str, str]
     timeout: float | None
     is_internal: bool = False
-    """Whether it does the work of a file action, so that nobody is told of its output."""
+    """Whether it serves a file action or a shell, so that nobody is told of its output."""
 
 
 class Running(Struct, eq=False):
     launch: Launch
     tenant: CommandTenant
-    process: Process
-    grants: list[Grant]
+    berth: Berth
+    ward: Ward
+    grants: list[Grant] = []
+    line: tuple[Sequence[Need], list[Grant]] = (), []
+    """What the line that a shell is running needs and rests on."""
 
 
 class Runner:
@@ -74,7 +80,13 @@ class Runner:
         self._own_ports: set[int] = set()
         self._wanted: dict[Call, set[str]] = {Call.CREATE: set(), Call.MAKE_FOLDER: set()}
         self._made_for_policy: tuple[Policy | None, list[str]] = None, []
+        self._turns = trio.CapacityLimiter(authority.policy.limits.concurrent)
+        self._lasting = 0
+        self._closed: Stop | None = None
+        self._watchdog = Watchdog()
         authority.on_revoke = self._end_dependants
+        nursery.start_soon(self._watchdog.keep_watch)
+        nursery.start_soon(self.pool.retire_the_idle)
 
     def _usual(self, policy: Policy, survey: Survey) -> Confinement:
         compiled = self._compiled
@@ -96,7 +108,20 @@ class Runner:
 
     async def run(self, launch: Launch, wiring: Wiring) -> Result:
         """Raises Lapsed unless the command is allowed at the moment that it starts."""
+        turn = launch.errand.ticket
+        if wiring.is_lasting and self._lasting >= MAX_LASTING:
+            message = f"A session can have {MAX_LASTING} jobs and shells at once; stop one."
+            raise Refused(Result(Status.LIMIT, "limit_jobs", message))
+        is_queued = not wiring.is_lasting and not self._turns.available_tokens
+        if wiring.is_lasting:
+            self._lasting += 1
+        elif is_queued:
+            await self._turns.acquire_on_behalf_of(turn)
+        else:
+            self._turns.acquire_on_behalf_of_nowait(turn)
         try:
+            if is_queued:
+                await self._guard.current()
             return await self._prepare_and_try(launch, wiring)
         except OSError as error:
             if launch.errand.ticket.id in self._started:
@@ -105,6 +130,10 @@ class Runner:
             raise Unavailable(f"the sandbox could not be prepared ({error})", remedy) from error
         finally:
             self._started.discard(launch.errand.ticket.id)
+            if wiring.is_lasting:
+                self._lasting -= 1
+            else:
+                self._turns.release_on_behalf_of(turn)
 
     async def _prepare_and_try(self, launch: Launch, wiring: Wiring) -> Result:
         policy, widening = self._authority.policy, self._widening(launch)
@@ -206,46 +235,60 @@ class Runner:
                 events.emit(Event(EventKind.OUTPUT, identity, stream=stream, data=data))
 
         process = Process(berth.sandbox, berth.pipes, wiring, keep)
+        private = confinement.private
+        folders = (private.tmp, private.shm, private.home) if private else ()
+        ward = Ward(berth.sandbox, process, policy.limits, folders, berth.cpu_seconds)
+        running = Running(launch, tenant, berth, ward)
         try:
             await self._guard.admit(tenant, survey)
             self._gateway.lend(berth.door, launch.errand)
             try:
-                await self._supervise(launch, policy, tenant, process)
+                await self._supervise(running, policy, is_lasting=wiring.is_lasting)
             finally:
                 caller = self._gateway.take_back(berth.door)
                 await self._guard.release(tenant)
+            hit = await self._watchdog.judge(ward, output)
         finally:
+            self._watchdog.remove(ward)
             is_unchanged = tenant.confinement is confinement and not tenant.failure
-            if process.exit and is_unchanged and not tenant.widening:
+            if process.exit and is_unchanged and not (tenant.widening or berth.sandbox.exceeded()):
+                berth.cpu_seconds += process.exit.cpu_seconds
                 self.pool.keep_warm(berth)
             else:
                 await berth.aclose()
         result = outcome.of_exit(process.exit, launch.argv[0], launch.cwd)
         if tenant.failure:
             result = outcome.of_refusal(tenant.failure, ran=True)
-        if stop := process.stopped:
-            result.status, result.reason, result.message = stop.status, stop.reason, stop.message
+        if stop := process.stopped or hit:
+            stop.put_into(result)
+        if result.usage and ward.peak_memory > result.usage.peak_memory:
+            result.usage = Usage(result.usage.cpu_seconds, ward.peak_memory)
         output.put_into(result)
         result.backend, result.notices = berth.backend, tenant.notices
         if caller:
             result.denials = caller.denials
-        self._explain(result, launch, policy, tenant)
+        self._explain(result, launch.cwd, policy, tenant)
         return result
 
-    async def _supervise(
-        self, launch: Launch, policy: Policy, tenant: CommandTenant, process: Process
-    ) -> None:
+    async def _supervise(self, running: Running, policy: Policy, *, is_lasting: bool) -> None:
+        launch, process = running.launch, running.ward.process
+        if why := self._closed:
+            raise Refused(Result(why.status, why.reason, why.message))
         if policy is not self._authority.policy:
             raise Lapsed
-        grants = self._authority.spend(launch.errand.ticket, launch.needs)
+        grants = running.grants = self._authority.spend(launch.errand.ticket, launch.needs)
         process.start(launch.argv, launch.cwd, launch.env)
         self._started.add(launch.errand.ticket.id)
-        running = Running(launch, tenant, process, grants)
         self._running.append(running)
+        self._watchdog.add(running.ward)
         if self._events:
             errand = launch.errand
             self._events.emit(Event(EventKind.STARTED, errand.ticket.id, action=errand.action))
-        timeout = min(filter(None, (launch.timeout, policy.limits.timeout)), default=None)
+        timeout = policy.limits.seconds(launch.timeout)
+        if not is_lasting:
+            timeout = timeout or limits.USUAL_TIMEOUT
+        elif launch.needs[0].variant == SHELL:  # it is each line that has one
+            timeout = None
         for grant in grants:
             if grant.scope is Scope.SESSION:
                 process.stop_at(grant.expires, _GRANT_LAPSED)
@@ -254,9 +297,34 @@ class Runner:
         finally:
             self._running.remove(running)
 
-    def _explain(
-        self, result: Result, launch: Launch, policy: Policy, tenant: CommandTenant
+    def find(self, process: Process | None) -> Running | None:
+        return next((each for each in self._running if each.ward.process is process), None)
+
+    def begin_line(
+        self, shell: Running, errand: Errand, needs: Sequence[Need], grants: list[Grant]
     ) -> None:
+        """Until `end_line`, what the shell asks for and is denied is this line's."""
+        shell.line = needs, grants
+        shell.berth.sandbox.forget_attempts()
+        self._lend_door(shell, errand)
+
+    async def end_line(self, shell: Running, result: Result, cwd: str) -> None:
+        shell.line, result.backend = ((), []), shell.berth.backend
+        result.denials = self._lend_door(shell, shell.launch.errand)
+        if shell in self._running:
+            await self._guard.sweep_after(shell.tenant)
+            result.notices += shell.tenant.notices
+            shell.tenant.notices.clear()
+        self._explain(result, cwd, self._authority.policy, shell.tenant)
+
+    def _lend_door(self, shell: Running, errand: Errand) -> list[Denial]:
+        if shell not in self._running:
+            return []
+        door = shell.berth.door
+        self._gateway.lend(door, errand)
+        return door.caller.hand_over(errand) if door.caller else []
+
+    def _explain(self, result: Result, cwd: str, policy: Policy, tenant: CommandTenant) -> None:
         trace = tenant.sandbox.trace()
         if trace.named:
             self._premises.unmake_roots(trace.named, wanted=trace.named)
@@ -273,20 +341,24 @@ class Runner:
                     self._wanted[call].add(target)
         survey, ports = self._guard.last, self._own_ports | self._gateway.ports
         reporter = Reporter(policy, survey, tenant.confinement, tenant.widening, ports)
-        reporter.explain(result, trace, launch.cwd)
+        reporter.explain(result, trace, cwd)
 
     def _end_dependants(self, grant: Grant) -> None:
         self._gateway.recheck()
         for running in self._running:
-            if grant in running.grants:
-                running.process.stop(_GRANT_LAPSED)
+            if grant in running.grants or grant in running.line[1]:
+                running.ward.process.stop(_GRANT_LAPSED)
 
     def end_those_beyond(self, policy: Policy, survey: Survey | None) -> None:
         """End the running commands that a new policy would not have started as they are."""
+        self._turns.total_tokens = policy.limits.concurrent
         for running in self._running:
-            confinement = running.tenant.confinement
+            confinement, needs = (
+                running.tenant.confinement,
+                (*running.launch.needs, *running.line[0]),
+            )
             allowed = survey is not None and all(
-                self._authority.decide(need).effect is Effect.ALLOW for need in running.launch.needs
+                self._authority.decide(need).effect is Effect.ALLOW for need in needs
             )
             if (
                 survey is None
@@ -297,11 +369,12 @@ class Runner:
                 )
             ):
                 why = "The command was ended, as the policy no longer allows all that it had."
-                running.process.stop(Stop(Status.CANCELLED, "policy_narrowed", why))
+                running.ward.process.stop(Stop(Status.CANCELLED, "policy_narrowed", why))
 
     def end_all(self, why: Stop) -> None:
+        self._closed = why
         for running in self._running:
-            running.process.stop(why)
+            running.ward.process.stop(why)
 
 
 _GRANT_LAPSED = Stop(

@@ -22,7 +22,7 @@ from stockade.broker.nurseries import unwrapped
 from stockade.broker.premises import Premises
 from stockade.broker.process import Process, Sink, Stop, Wiring
 from stockade.broker.result import Result, Status
-from stockade.broker.runner import Runner
+from stockade.broker.runner import Launch, Runner
 from stockade.broker.sources import ChildSource, RootSource, Source
 from stockade.broker.validation import Invalid
 from stockade.policy.actions import Action, Data, External, FileAction, Path, Run
@@ -34,10 +34,13 @@ from stockade.policy.profiles import Profile
 
 if TYPE_CHECKING:
     from stockade.broker.files.executor import Files
+    from stockade.broker.jobs import Job
     from stockade.broker.network.dialler import Resolver
+    from stockade.broker.shell import Shell
     from stockade.broker.tools import Tool
 
 _DECISIONS = 8  # how often an action is decided again when the policy keeps changing under it
+_ENDED_JOBS = 64  # how many stay listed
 _CLOSED = Stop(Status.CANCELLED, "session_closed", "The session was closed.")
 
 
@@ -76,6 +79,7 @@ class Session:
             self._authority, premises, self._guard, self._events, self._gateway, backend, nursery
         )
         self._changing = trio.Lock()
+        self._jobs: list[Job] = []
         self._in_flight = 0
         self._is_closed = False
         nursery.start_soon(self._guard.keep_watch)
@@ -120,6 +124,70 @@ class Session:
         dead when it returns. `on_output(stream, data)` gets a command's output as it comes.
         """
         return await self._perform(action, Wiring(on_output))
+
+    async def start(
+        self,
+        command: str | Sequence[Path],
+        *,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        read: Sequence[Path] = (),
+        write: Sequence[Path] = (),
+        hosts: Sequence[str] = (),
+        pty: bool = False,
+        size: tuple[int, int] = (24, 80),
+    ) -> "Job":
+        """Decide on a command as `run` does, and leave it running in the background.
+
+        With `pty` it has a terminal of its own, of `size` rows and columns.
+        """
+        from stockade.broker.jobs import Job, checked_size
+
+        action = Run(command, cwd, env, None, timeout, read, write, hosts)
+        job = Job(command, self._authority.policy.limits.output)
+        perform = functools.partial(self._perform, action)
+        await job._begin(self._spawn, perform, checked_size(*size) if pty else None)
+        ended = [each for each in self._jobs if each.result][:-_ENDED_JOBS]
+        self._jobs = [*(each for each in self._jobs if each not in ended), job]
+        return job
+
+    @property
+    def jobs(self) -> "list[Job]":
+        """Those that run and the latest that have ended, oldest first."""
+        return list(self._jobs)
+
+    async def shell(
+        self,
+        *,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        read: Sequence[Path] = (),
+        write: Sequence[Path] = (),
+        hosts: Sequence[str] = (),
+    ) -> "Shell":
+        """Open a persistent shell. If that is refused, each of its lines gets the refusal."""
+        from stockade.broker.shell import ARGV, Parts, Shell
+
+        async def prepare(wiring: Wiring) -> Work:
+            action = validation.checked_run(Run(ARGV, cwd, env, None, None, read, write, hosts))
+            launch = launches.for_shell(await self._plan(action, terminal=False))
+            return launch.errand, launch.needs, lambda: self._runner.run(launch, wiring)
+
+        async def launch(wiring: Wiring) -> Result:
+            return await self._carry_out(lambda: prepare(wiring))
+
+        shared = self._authority, self._runner, self._events
+        shell = Shell(Parts(*shared, self._spawn, self._carry_out, launch), overrides=env)
+        await shell._open()
+        return shell
+
+    def _spawn(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Work that comes too late for the session's nursery is only refused."""
+        if self._is_closed:
+            trio.lowlevel.spawn_system_task(work)
+        else:
+            self._nursery.start_soon(work)
 
     async def _perform(self, action: Action | Mapping[str, Any], wiring: Wiring) -> Result:
         return await self._carry_out(lambda: self._prepare(action, wiring))
@@ -215,14 +283,14 @@ class Session:
 
         return tools.describe(self._authority.policy, self._approvals.has_reviewer)
 
-    async def _prepare_run(self, action: Run, wiring: Wiring) -> Work:
+    async def _plan(self, action: Run, *, terminal: bool) -> Launch:
         self._runner.pool.prepare()
         if action.cwd is not None:
             await self._settled()
-        terminal = wiring.terminal is not None
-        launch = launches.plan(
-            action, self._authority, self._premises, self._host, terminal=terminal
-        )
+        return launches.plan(action, self._authority, self._premises, self._host, terminal=terminal)
+
+    async def _prepare_run(self, action: Run, wiring: Wiring) -> Work:
+        launch = await self._plan(action, terminal=wiring.terminal is not None)
         if isinstance(stdin := action.stdin, bytes):
 
             async def feed(process: Process) -> None:

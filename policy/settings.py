@@ -36,9 +36,13 @@ class LimitSettings(Strict, frozen=True):
     """Each covers a command's whole tree."""
 
     timeout: Seconds | None = None
+    cpu: Seconds | None = None
     memory: Size | None = None
     processes: Count | None = None
+    file_size: Size | None = None
+    temp: Size | None = None
     output: Size | None = None
+    concurrent: Annotated[int, Meta(gt=0, le=1024)] | None = None
 
 
 class CommandRule(Strict, frozen=True):

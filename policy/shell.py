@@ -101,6 +101,11 @@ def parts(command: Command) -> tuple[Part, ...]:
     return tuple(Part(part.words, part.is_whole, False, part.is_wrapper) for part in found)
 
 
+def rebinds(line: str) -> bool:
+    """Whether, in a shell that has run this line, a name may stand for another program."""
+    return not all(part.is_plain and part.words for part in parts(line))
+
+
 _REBINDS = Part((), is_plain=False, is_wrapper=True)
 
 

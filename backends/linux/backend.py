@@ -12,6 +12,7 @@ import trio
 
 from stockade.backends import interpreter
 from stockade.backends.interface import Protection, Sandbox, Site, Unavailable
+from stockade.backends.linux import cgroups
 from stockade.policy.confinement import Confinement, Network
 
 _MAIN = "stockade.backends.linux.inside.keeper:main"
@@ -21,12 +22,18 @@ class Keeper:
     """The process that holds a session's namespaces."""
 
     def __init__(self, site: Site, network: Network) -> None:
+        try:
+            parent = cgroups.delegated()
+        except OSError as error:
+            cause = f"the cgroup in {cgroups.VARIABLE} cannot be used ({error.strerror})"
+            raise Unavailable(cause, "delegate memory and pids to it, or unset that") from None
+        self.cgroup = f"{parent}/stockade-{os.urandom(6).hex()}" if parent else ""
         self.channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         numbers = (theirs.fileno(), os.getpid(), int(network is Network.PRIVATE))
         with theirs:
             try:
                 self.process = subprocess.Popen(
-                    interpreter.command(_MAIN, *numbers),
+                    interpreter.command(_MAIN, self.cgroup, *numbers),
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
@@ -71,7 +78,7 @@ class LinuxBackend:
             self._keepers[site.network] = Keeper(site, site.network)
 
     def lacks(self, confinement: Confinement) -> Mapping[Protection, str]:
-        return {Protection.HARD_LIMITS: "none yet"}
+        return {} if cgroups.delegated() else {Protection.HARD_LIMITS: cgroups.REMEDY}
 
     async def socket(self, family: int) -> socket.socket | None:
         with _starting():
@@ -91,8 +98,6 @@ class LinuxBackend:
             return socket.socket(fileno=descriptors[0])
 
     async def open(self, confinement: Confinement, proxy_port: int) -> Sandbox:
-        if confinement.limits.memory or confinement.limits.processes:
-            raise Unavailable("limits on memory and processes cannot be enforced", "remove them")
         with _starting():
             return await self._open(confinement)
 
@@ -119,6 +124,7 @@ class LinuxBackend:
             "calls": calls,
             "places": plan.places(confinement),
             "needs_re": bool(confinement.reserved_patterns),
+            "rlimits": plan.rlimits(confinement),
             "environment": plan.environment(confinement),
         }
         warden, for_warden = sandbox.channel()
@@ -130,6 +136,8 @@ class LinuxBackend:
                     ends = [for_warden.fileno(), for_launcher.fileno()]
                     wire.order(keeper.channel, (order,), ends)
                 await opened.wait_until_built()
+                if keeper.cgroup:
+                    opened.cgroup = cgroups.Cgroup(keeper.cgroup, opened.pid, confinement.limits)
             except BaseException:
                 await opened.aclose()
                 raise

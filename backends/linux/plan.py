@@ -1,6 +1,7 @@
 """Turns a Confinement into mounts and Landlock rules. Nothing here touches the kernel."""
 
 import os
+import resource
 
 from stockade.backends.linux import ruleset
 from stockade.backends.linux.inside import mounts, observer
@@ -113,6 +114,16 @@ def places(confinement: Confinement) -> observer.Places:
     table |= dict.fromkeys(protected, observer.PROTECTED)
     encoded = {os.fsencode(path): place for path, place in table.items()}
     return encoded, list(confinement.reserved_patterns)
+
+
+def rlimits(confinement: Confinement) -> dict[int, int]:
+    """The kernel counts the threads of the whole session, so its limit on them is far above the
+    policy's. It only keeps a fork bomb small until the next sample."""
+    limits = confinement.limits
+    return {
+        resource.RLIMIT_FSIZE: limits.file_size,
+        resource.RLIMIT_NPROC: min(2 * limits.processes + 8192, 1 << 22),
+    }
 
 
 def environment(confinement: Confinement) -> dict[bytes, bytes]:

@@ -10,6 +10,7 @@ import trio
 
 from stockade.backends.interface import Call, Command, Exit, SandboxLost, Trace, Unavailable
 from stockade.backends.linux import plan
+from stockade.backends.linux.cgroups import Cgroup
 from stockade.backends.linux.inside import launcher, wire
 from stockade.policy.confinement import Confinement
 
@@ -61,7 +62,8 @@ class LinuxSandbox:
         self._warden, self._launcher = warden, launcher
         self._poll = select.poll()
         self._poll.register(launcher, select.POLLIN)
-        self._terminals = -1
+        self._terminals = self.pid = -1
+        self.cgroup: Cgroup | None = None
         self._env: tuple[dict[str, str], dict[bytes, bytes]] = {}, {}
         self._outputs: tuple[int, int] | None = None
         self._observes = self._lost = False
@@ -74,6 +76,7 @@ class LinuxSandbox:
         if not descriptors:
             raise Unavailable("the broker is out of file descriptors", "raise `ulimit -n`")
         self._observes, self._terminals = observes == b"\1", descriptors[0]
+        self.pid = int((await answer(self._warden))[0])
 
     def start(self, command: Command) -> None:
         self._trace, self._exit = Trace(observed=self._observes), None
@@ -113,6 +116,14 @@ class LinuxSandbox:
             if self._exit or self._lost:
                 trio.lowlevel.notify_closing(self._launcher)
         return self._trace
+
+    def forget_attempts(self) -> None:
+        self.trace().attempts.clear()
+        with contextlib.suppress(OSError):
+            wire.order(self._launcher, (launcher.FORGET,))
+
+    def exceeded(self) -> str | None:
+        return self.cgroup.exceeded() if self.cgroup else None
 
     def _receive(self) -> None:
         trace = self._trace
@@ -178,5 +189,7 @@ class LinuxSandbox:
         trio.lowlevel.notify_closing(self._launcher)
         self._launcher.close()
         self._warden.close()
+        if self.cgroup:
+            self.cgroup.remove()
         if self._terminals >= 0:
             os.close(self._terminals)

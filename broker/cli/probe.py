@@ -36,6 +36,9 @@ def _show(reports: list[Report]) -> None:
     for name in reports[0].protections:
         cells = (mark(r.protections[name]) if r.available else "-" for r in reports)
         table.add_row(name.replace("_", " "), *cells)
+    table.add_section()
+    for name in dict.fromkeys(name for report in reports for name in report.limits):
+        table.add_row(f"limits.{name}", *(report.limits.get(name, "-") for report in reports))
     Console().print(table)
     for report in reports:
         if not report.available:

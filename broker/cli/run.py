@@ -24,6 +24,7 @@ from stockade.policy.profiles import Effect
 
 _EXIT_CODES = {
     Status.TIMEOUT: 124,
+    Status.LIMIT: 137,
     Status.UNAVAILABLE: REFUSED,
     Status.INVALID: REFUSED,
     Status.DENIED: 126,
@@ -42,7 +43,8 @@ def command(
     """Run a command in the sandbox.
 
     Exits with the command's status, or 128+N for signal N, 124 for a timeout, 125 if Stockade
-    refused or failed, 126 if the command was denied or is not executable, 127 if it was not found.
+    refused or failed, 126 if the command was denied or is not executable, 127 if it was not found,
+    137 if it was stopped at a limit.
     """
     if bool(argv) == (line is not None):
         raise click.UsageError("Give either a command after `--`, or a shell line with -c.")

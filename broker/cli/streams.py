@@ -48,6 +48,7 @@ def wiring(reviewer: TerminalReviewer | None, *, stream_output: bool) -> Wiring:
     return Wiring(
         sink=_write_out if stream_output else None,
         attend=attend,
+        is_lasting=True,
         has_stdin=has_stdin,
         merged=merged,
         terminal=_size() if interactive else None,

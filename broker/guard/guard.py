@@ -85,6 +85,13 @@ class Guard:
                 finally:
                     self._evict(tenant)
 
+    async def sweep_after(self, tenant: Tenant) -> None:
+        """The same for a shell's line, whose tenant stays."""
+        if tenant.may_have_created and self._sweep.has_new_names():
+            self._disk.mark_stale()
+        with contextlib.suppress(Unavailable):  # which has ended the shell
+            await self.current()
+
     def _is_unfinished(self) -> bool:
         """Whether there is work that has to wait until no command runs."""
         return self._survey.is_provisional or self._may_be_linked

@@ -36,6 +36,13 @@ class Caller:
         self._refused: dict[tuple[Need, str], Refusal] = {}
         self._questions = 0
 
+    def hand_over(self, errand: Errand) -> list[Denial]:
+        """Serve a shell's next line, or the shell itself. Gives the denials until now."""
+        denials, self.denials, self._errand = self.denials, [], errand
+        self._refused, self._turns, self._questions = {}, {}, 0
+        self.recheck()
+        return denials
+
     @contextlib.contextmanager
     def link(self) -> Iterator[Link]:
         self._links.add(link := Link())

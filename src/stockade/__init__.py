@@ -6,14 +6,17 @@ if TYPE_CHECKING:
     from stockade.backends.interface import Unavailable as Unavailable
     from stockade.broker.approvals import Answer as Answer
     from stockade.broker.approvals import Request as Request
+    from stockade.broker.backlog import Chunk as Chunk
     from stockade.broker.events import Event as Event
     from stockade.broker.events import EventKind as EventKind
+    from stockade.broker.jobs import Job as Job
     from stockade.broker.network.exposure import Exposure as Exposure
     from stockade.broker.result import Denial as Denial
     from stockade.broker.result import Result as Result
     from stockade.broker.result import Status as Status
     from stockade.broker.session import Session as Session
     from stockade.broker.session import open_session as open_session
+    from stockade.broker.shell import Shell as Shell
     from stockade.broker.terminal import TerminalReviewer as TerminalReviewer
     from stockade.broker.tools import Tool as Tool
     from stockade.policy.actions import Copy as Copy
@@ -43,6 +46,9 @@ _MODULES = {
     "broker.tools": ("Tool",),
     "broker.network.exposure": ("Exposure",),
     "backends.interface": ("Unavailable",),
+    "broker.jobs": ("Job",),
+    "broker.shell": ("Shell",),
+    "broker.backlog": ("Chunk",),
     "policy.actions": (
         "Copy",
         "Delete",

@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import os
+import resource
 import stat
 import struct
 
@@ -14,6 +15,14 @@ _NEW_LISTENER, _WAIT_KILLABLE = 1 << 3, 1 << 5
 
 Ruleset = tuple[int, int, int, list[tuple[bytes, int]]]
 """The file rights handled, those of them that apply to a single file, the scopes, and the rules."""
+
+
+def set_limits(limits: dict[int, int]) -> None:
+    """A limit that is lower already stays."""
+    for kind, most in limits.items():
+        present = resource.getrlimit(kind)
+        soft, hard = (most if value < 0 else min(value, most) for value in present)
+        resource.setrlimit(kind, (soft, hard))
 
 
 def drop_root() -> None:

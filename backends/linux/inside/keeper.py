@@ -16,7 +16,7 @@ _NEW_USERS, _NEW_NETWORK = 0x10000000, 0x40000000
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
 
-def main(*numbers: str) -> None:
+def main(cgroup: str, *numbers: str) -> None:
     """Serve until the broker goes, then outlive every sandbox. Descriptors stay open until then."""
     channel, broker_pid, private_network = map(int, numbers)
     orders = _socket.socket(fileno=channel)
@@ -52,6 +52,9 @@ def main(*numbers: str) -> None:
         os.wait()
     except ChildProcessError:
         pass  # with SIGCHLD ignored, this is how the wait for the last child ends
+    if cgroup:
+        for folder, _, _ in os.walk(cgroup, topdown=False):
+            os.rmdir(folder)
     os._exit(0)
 
 

@@ -14,7 +14,7 @@ from stockade.backends.linux.inside.kernel import call
 from stockade.backends.linux.inside.observer import Observer
 from stockade.backends.linux.inside.spawner import Spawner
 
-RUN, SIGNAL, PLACES = range(3)
+RUN, SIGNAL, PLACES, FORGET = range(4)
 
 
 class Launcher:
@@ -117,6 +117,8 @@ class Launcher:
             return False
         if order[0] == PLACES and self._observer:
             self._observer.set_places(order[1])
+        elif order[0] == FORGET and self._observer:
+            self._observer.reset()
         elif order[0] == SIGNAL:
             _, number, everyone = order
             if everyone:

@@ -50,6 +50,7 @@ def serve(
         pid = fork(lambda: _become_launcher(plan, commands), commands)
     try:
         commands.close()
+        wire.send(orders, wire.READY + b"%d" % pid)
         poll = select.poll()
         for descriptor in (orders.fileno(), broker, os.pidfd_open(pid)):
             poll.register(descriptor, select.POLLIN)
@@ -73,8 +74,7 @@ def _become_launcher(plan: dict[str, Any], broker: _socket.socket) -> None:
     os.setsid()
     if plan["needs_re"]:
         import re  # noqa: F401
-    import resource  # noqa: F401  (wait4 loads it)
-
+    confine.set_limits(plan["rlimits"])
     sys.meta_path.clear()  # from here on, a module could come from the workspace
 
     # Mounts come first: they need capabilities, and Landlock forbids them.

@@ -1,0 +1,100 @@
+"""Counts what a sandbox's processes and folders use. Every function blocks."""
+
+import contextlib
+import os
+import signal
+import stat
+from collections import defaultdict
+from collections.abc import Container, Iterable
+
+import psutil
+from msgspec import Struct
+
+_GONE = (psutil.NoSuchProcess, psutil.AccessDenied)
+
+
+class Count(Struct):
+    processes: int = 0
+    memory: int = 0
+    cpu: float = 0
+    """With that of the processes that have ended."""
+    written: int = 0
+
+
+def _children() -> dict[int, list[psutil.Process]]:
+    children = defaultdict(list)
+    for pid in psutil.pids():
+        with contextlib.suppress(*_GONE):
+            process = psutil.Process(pid)
+            children[process.ppid()].append(process)
+    return children
+
+
+def _beneath(
+    root: int, children: dict[int, list[psutil.Process]], spared: Container[int] = ()
+) -> list[psutil.Process]:
+    found: list[psutil.Process] = []
+    pending = [root]
+    while pending:
+        for child in children.pop(pending.pop(), ()):
+            if child.pid not in spared:
+                found.append(child)
+                pending.append(child.pid)
+    return found
+
+
+def of_trees(trees: Iterable[tuple[int, int]]) -> list[Count]:
+    """Each tree is given as the process above it and its limit on memory."""
+    children = _children()
+    return [_count(root, _beneath(root, children), limit) for root, limit in trees]
+
+
+def _count(root: int, members: list[psutil.Process], memory_limit: int) -> Count:
+    count = Count(len(members))
+    with contextlib.suppress(*_GONE):
+        times = psutil.Process(root).cpu_times()
+        count.cpu = times.children_user + times.children_system
+    for member in members:
+        with contextlib.suppress(*_GONE), member.oneshot():
+            count.cpu += sum(member.cpu_times()[:4])
+            count.memory += member.memory_info().rss
+            if psutil.LINUX:
+                count.written += member.io_counters().write_chars
+    if count.memory > memory_limit:  # pages that several of them share were counted for each
+        count.memory = sum(map(_share_of_memory, members))
+    return count
+
+
+def _share_of_memory(process: psutil.Process) -> int:
+    with contextlib.suppress(*_GONE):
+        info = process.memory_full_info()
+        return int(getattr(info, "pss", info.uss))
+    with contextlib.suppress(*_GONE):
+        return process.memory_info().rss
+    return 0
+
+
+def pids_beneath(root: int) -> list[int]:
+    """Parents come before their children."""
+    return [process.pid for process in _beneath(root, _children())]
+
+
+def kill_beneath(root: int, spared: Container[int], through: int) -> None:
+    """Kill all but the `spared` processes with their descendants, and `through` itself."""
+    for process in _beneath(root, _children(), spared):
+        if process.pid != through:
+            with contextlib.suppress(*_GONE):
+                process.send_signal(signal.SIGKILL)
+
+
+def disk_usage(folders: Iterable[str]) -> int:
+    total = 0
+    for folder in folders:
+        with contextlib.suppress(FileNotFoundError, RecursionError):
+            for _, inner, files, handle in os.fwalk(folder):
+                for name in (*inner, *files):
+                    with contextlib.suppress(FileNotFoundError, PermissionError):
+                        state = os.stat(name, dir_fd=handle, follow_symlinks=False)
+                        names = 1 if stat.S_ISDIR(state.st_mode) else max(state.st_nlink, 1)
+                        total += state.st_blocks * 512 // names
+    return total
