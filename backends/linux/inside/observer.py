@@ -8,11 +8,12 @@ command the quarantine.
 from __future__ import annotations
 
 import _socket
+import ctypes
 import errno
 import os
 
 from stockade.backends.linux.inside import wire
-from stockade.backends.linux.inside.kernel import AT_FDCWD
+from stockade.backends.linux.inside.kernel import AT_FDCWD, libc
 from stockade.backends.linux.inside.traps import Traps
 
 # What a trapped call does to a path. Each is given as (effect, the argument that holds its folder
@@ -25,6 +26,14 @@ FREE, OUTSIDE, PROTECTED, PINNED, SHADOW = range(5)
 Places = tuple[dict[bytes, int], list[str]]
 
 _MAX_REPORTS = 512
+_CREATING = frozenset({CREATE, MAKE_FOLDER, REPLACE, BIND})
+_NO_NAMES = frozenset({b"", b".", b".."})
+_EXCLUSIVE = os.O_CREAT | os.O_EXCL
+
+# `os.getcwdb` has no bound on the length, and a command can make a path as long as it likes.
+_getcwd = libc.getcwd
+_getcwd.restype = ctypes.c_char_p
+_CWD_ROOM = (ctypes.byref(ctypes.create_string_buffer(4096)), ctypes.c_size_t.from_param(4096))
 
 
 class Observer:
@@ -49,16 +58,17 @@ class Observer:
         notice = self._traps.receive()
         if notice is None:
             return
-        identity, thread, number, *arguments = notice
+        identity, thread, arguments = notice[0], notice[1], notice[3:]
         error = None
-        for effect, folder_at, path_at in self._calls[number]:
+        for effect, folder_at, path_at in self._calls[notice[2]]:
             if effect == OPEN:
-                effect = CREATE if arguments[path_at + 1] & os.O_CREAT else CHANGE
+                flags = arguments[path_at + 1]
+                effect = CREATE if flags & os.O_CREAT else CHANGE
+                follows = flags & _EXCLUSIVE != _EXCLUSIVE
+            else:
+                follows = effect in (CREATE, CHANGE)
             # Decided from registers alone, which the command cannot change any more.
-            if (
-                effect in (CREATE, MAKE_FOLDER, REPLACE, BIND)
-                and wire.CREATES not in self._reported
-            ):
+            if effect in _CREATING and wire.CREATES not in self._reported:
                 self._reported.add(wire.CREATES)
                 wire.send(self._broker, wire.CREATES)
             if effect in (CONNECT, BIND):
@@ -66,7 +76,8 @@ class Observer:
                 self._see_address(thread, effect, address)
             elif name := self._traps.read_text(thread, arguments[path_at]):
                 folder = AT_FDCWD if folder_at < 0 else _as_int(arguments[folder_at])
-                error = error or self._see_path(effect, *_locate(thread, folder, name, effect))
+                path, has_parent = _locate(thread, folder, name, follows)
+                error = error or self._see_path(effect, path, has_parent)
         if error is None:
             self._traps.proceed(identity)
         else:
@@ -99,7 +110,7 @@ class Observer:
         places = self._places
         place = places.get(path)
         while place is None or place == PINNED:
-            if self._matchers and any(match(os.fsdecode(path)) for match in self._matchers):
+            if self._matchers and self._is_reserved(os.fsdecode(path)):
                 return PROTECTED
             if place == PINNED:
                 return PINNED
@@ -111,11 +122,14 @@ class Observer:
                 place = None
         return place
 
+    def _is_reserved(self, path: str) -> bool:
+        return any(match(path) for match in self._matchers)
+
     def _see_address(self, thread: int, effect: int, address: bytes) -> None:
         family = int.from_bytes(address[:2], "little")
         if family == _socket.AF_UNIX and effect == CONNECT:
             if name := address[2:].partition(b"\0")[0]:
-                path, _ = _locate(thread, AT_FDCWD, name, CHANGE)
+                path, _ = _locate(thread, AT_FDCWD, name, follows=True)
                 self._report(wire.ATTEMPT + b"connect_path\0" + path)
         elif family == _socket.AF_INET and len(address) >= 8:
             self._see_endpoint(effect, _socket.inet_ntop(family, address[4:8]), address)
@@ -145,36 +159,53 @@ def _as_int(register: int) -> int:
     return (register & 0x7FFFFFFF) - (register & 0x80000000)
 
 
-def _locate(thread: int, folder: int, name: bytes, effect: int) -> tuple[bytes, bool]:
-    """The canonical path that a call names, and whether its parent exists."""
-    if name.startswith((b"/dev/std", b"/dev/fd/")):
+def _locate(thread: int, folder: int, name: bytes, follows: bool) -> tuple[bytes, bool]:
+    """The canonical path that a call names, and whether its parent exists.
+
+    The kernel is asked each time, since any folder may have been moved or replaced by a link. The
+    cheapest way to ask is to go there, and the launcher sets its folder anew for each command.
+    """
+    if not name.startswith(b"/"):
+        if folder == AT_FDCWD:
+            name = b"/proc/%d/cwd/%s" % (thread, name)
+        else:
+            name = b"/proc/%d/fd/%d/%s" % (thread, folder, name)
+    elif name.startswith((b"/dev/std", b"/dev/fd/")):
         return b"/dev/null", True
-    for own in (b"/proc/self/", b"/proc/thread-self/"):
-        if name.startswith(own):
-            name = b"/proc/%d/%s" % (thread, name[len(own) :])
-    if name[:1] != b"/":
-        start = b"cwd" if folder == AT_FDCWD else b"fd/%d" % folder
-        name = b"/proc/%d/%s/%s" % (thread, start, name)
+    elif name.startswith((b"/proc/self/", b"/proc/thread-self/")):
+        name = b"/proc/%d/%s" % (thread, name.split(b"/", 3)[3])
     above, _, last = name.rstrip(b"/").rpartition(b"/")
+    parent = _enter(above)
+    if parent is None:
+        # Archivers try the file first and make its folder afterwards, so this is common.
+        higher, _, missing = above.rpartition(b"/")
+        parent = None if _NO_NAMES & {missing, last} else _enter(higher)
+        if parent is None or os.access(missing, os.F_OK, follow_symlinks=False):
+            return _resolve(name), os.path.isdir(above)
+        return _outside_proc(b"/".join((parent, missing, last))), False
+    path = parent + b"/" + last
+    follows = follows and os.access(last, os.F_OK, follow_symlinks=False)
+    if last in _NO_NAMES or (follows and os.path.islink(last)):
+        return _resolve(path), True
+    return _outside_proc(path), True
+
+
+def _enter(folder: bytes) -> bytes | None:
+    """Go there, and give its canonical path with no final slash."""
     try:
-        parent = os.open(above or b"/", os.O_PATH | os.O_DIRECTORY)
+        os.chdir(folder or b"/")
     except OSError:
-        return _resolve(name), False
-    try:
-        path = os.readlink(b"/proc/self/fd/%d" % parent).rstrip(b"/") + b"/" + last
-    except OSError:
-        return b"/dev/null", True
-    finally:
-        os.close(parent)
-    follows = effect in (CREATE, CHANGE) and os.access(path, os.F_OK, follow_symlinks=False)
-    if last in (b".", b"..") or (follows and os.path.islink(path)):
-        path = _resolve(path)
-    return (b"/dev/null" if path.startswith(b"/proc/") else path), True
+        return None
+    path: bytes | None = _getcwd(*_CWD_ROOM)
+    return path and path.rstrip(b"/")
 
 
 def _resolve(path: bytes) -> bytes:
     try:
-        path = os.path.realpath(path)
+        return _outside_proc(os.path.realpath(path))
     except (OSError, RecursionError):
         return b"/dev/null"
+
+
+def _outside_proc(path: bytes) -> bytes:
     return b"/dev/null" if path.startswith(b"/proc/") else path

@@ -1,4 +1,8 @@
-"""Receives and answers the calls that a seccomp filter traps."""
+"""Receives and answers the calls that a seccomp filter traps.
+
+A command waits while this runs, for each file that it writes. So buffers and the arguments of C
+calls are made once, and `ioctl` gets bytearrays, which it parses faster than bytes.
+"""
 
 import ctypes
 import fcntl
@@ -9,6 +13,7 @@ from stockade.backends.linux.inside.kernel import libc
 _RECEIVE, _SEND, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
 _NOTICE = struct.Struct("QI4xi12x6Q")  # id, thread, call, arguments
 _ANSWER = struct.Struct("QqiI")
+_VECTOR = struct.Struct("QQ")
 _CONTINUE = 1
 _PAGE = 4096
 
@@ -17,10 +22,13 @@ class Traps:
     def __init__(self, listener: int) -> None:
         self.listener = listener
         self._buffer = ctypes.create_string_buffer(_PAGE)
-        self._local = struct.pack("QQ", ctypes.addressof(self._buffer), _PAGE)
+        self._copied = memoryview(self._buffer)
+        self._remote = ctypes.create_string_buffer(_VECTOR.size)
+        local = _VECTOR.pack(ctypes.addressof(self._buffer), _PAGE)
+        one, no_flags = ctypes.c_long.from_param(1), ctypes.c_long.from_param(0)
+        self._vectors = (local, one, ctypes.byref(self._remote), one, no_flags)
         self._copy = libc.process_vm_readv
-        vectors, count = ctypes.c_char_p, ctypes.c_long
-        self._copy.argtypes = [ctypes.c_int, vectors, count, vectors, count, count]
+        self._answer = bytearray(_ANSWER.size)
         try:  # noqa: SIM105
             fcntl.ioctl(listener, _SET_FLAGS, 1)  # hand the CPU straight over, since Linux 6.6
         except OSError:
@@ -36,23 +44,24 @@ class Traps:
         return _NOTICE.unpack(notice)
 
     def proceed(self, identity: int) -> None:
-        self._answer(_ANSWER.pack(identity, 0, 0, _CONTINUE))
+        self._send(identity, 0, 0, _CONTINUE)
 
     def finish(self, identity: int, result: int) -> None:
         """Answer in the kernel's place. A negative result is an errno."""
-        self._answer(_ANSWER.pack(identity, max(result, 0), min(result, 0), 0))
+        self._send(identity, max(result, 0), min(result, 0), 0)
 
-    def _answer(self, answer: bytes) -> None:
+    def _send(self, identity: int, value: int, error: int, flags: int) -> None:
+        _ANSWER.pack_into(self._answer, 0, identity, value, error, flags)
         try:  # noqa: SIM105
-            fcntl.ioctl(self.listener, _SEND, answer)
+            fcntl.ioctl(self.listener, _SEND, self._answer)
         except OSError:
             pass  # the caller has been killed
 
     def read(self, thread: int, address: int, size: int) -> bytes:
         """A copy of the caller's memory, cut short where that is not mapped."""
-        remote = struct.pack("QQ", address, min(size, _PAGE))
-        count = self._copy(thread, self._local, 1, remote, 1, 0)
-        return ctypes.string_at(self._buffer, count) if count > 0 else b""
+        _VECTOR.pack_into(self._remote, 0, address, size if size < _PAGE else _PAGE)
+        count = self._copy(thread, *self._vectors)
+        return self._copied[:count].tobytes() if count > 0 else b""
 
     def read_text(self, thread: int, address: int) -> bytes | None:
         for size in (256, _PAGE):
