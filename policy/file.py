@@ -14,6 +14,7 @@ from stockade.policy.hosts import HostRules
 from stockade.policy.settings import LimitSettings, Settings, Strict, Text, given
 
 MAX_BYTES = 8 << 20
+_PATH_KEYS = ("read", "write", "read_only", "hide", "deny")
 
 
 class Table(Settings, frozen=True):
@@ -51,7 +52,10 @@ def load(path: str) -> PolicyFile:
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
         raise PolicyError(f"The policy file {path} cannot be read: {cause}.") from None
-    return parse(content, path)
+    loaded = parse(content, path)
+    for name, table in loaded.profiles.items():
+        _check_encoding(table, f"{path}: profiles.{name}")
+    return loaded
 
 
 def load_if_present(path: str) -> PolicyFile | None:
@@ -98,7 +102,25 @@ def _convert(value: object, kind: type[Struct], path: str, place: str) -> Any:
         raise PolicyError(f"{path}: {key + ': ' if key else ''}{problem}.") from None
 
 
+def _check_encoding(table: Table, place: str) -> None:
+    for key in (*_PATH_KEYS, "env"):
+        try:
+            os.fsencode("".join(getattr(table, key) or ()))
+        except UnicodeEncodeError as error:
+            raise PolicyError(
+                f"{place}.{key}: this locale's encoding, {error.encoding}, has no "
+                f"{error.object[error.start]!a}; use a UTF-8 locale, or set PYTHONUTF8=1."
+            ) from None
+
+
 def _check_values(table: Table, place: str) -> None:
+    for key in _PATH_KEYS:
+        for entry in getattr(table, key) or ():
+            if entry != entry.strip():
+                raise PolicyError(
+                    f"{place}.{key}: {entry!r} begins or ends with a space; remove it, or if it "
+                    "is part of the name, put ./ before it or / after it."
+                )
     for key in ("hosts", "deny_hosts"):
         try:
             HostRules(getattr(table, key) or ())

@@ -78,11 +78,12 @@ def diff(old: str, new: str, as_json: bool, **flags: Any) -> None:
 def trust(cwd: str, revoke: bool) -> None:
     """Let the workspace's .stockade.toml grant access, until it next changes."""
     host = Host.current()
-    local = file.load(f"{roots.workspace_trail(cwd, host).real}/{defaults.WORKSPACE_POLICY}")
+    path = f"{roots.workspace_trail(cwd, host).real}/{defaults.WORKSPACE_POLICY}"
     if revoke:
-        was = trust_store.revoke(host.state, local)
-        click.echo(printable(f"{local.path} {'is no longer' if was else 'was not'} trusted."))
+        was = trust_store.revoke(host.state, path)
+        click.echo(printable(f"{path} {'is no longer' if was else 'was not'} trusted."))
     else:
+        local = file.load(path)
         trust_store.trust(host.state, local)
         click.echo(printable(f"Trusted {local.path} (sha256 {local.digest[:16]})."))
 

@@ -1,11 +1,14 @@
 """`stockade check` and `stockade policy`."""
 
 import json
+import os
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from stockade.broker.cli.group import dispatch
+from support.processes import HANG_LIMIT, STOCKADE
 
 POLICY = """
 [profiles.dev]
@@ -93,6 +96,46 @@ def test_a_workspace_file_grants_between_trust_and_its_revocation(scratch, cli):
     assert cli("check", "connect", "a.test")[::2] == (0, "")
     assert cli("policy", "trust", "--revoke")[0] == 0
     assert cli("check", "connect", "a.test")[0] == 1
+
+
+@pytest.mark.parametrize("spoil", [Path.unlink, lambda path: path.write_text("[broken")])
+def test_trust_can_be_revoked_while_the_file_is_broken_or_gone(scratch, cli, spoil):
+    local = scratch.workspace / ".stockade.toml"
+    local.write_text(POLICY)
+    cli("policy", "trust")
+    spoil(local)
+    local.write_text(POLICY)
+    assert cli("check", "connect", "a.test")[0] == 0  # the record outlives the file
+    spoil(local)
+    assert cli("policy", "trust", "--revoke")[:2] == (0, f"{local} is no longer trusted.\n")
+    local.write_text(POLICY)
+    assert cli("check", "connect", "a.test")[0] == 1
+
+
+def test_a_stray_space_in_a_path_is_an_error(scratch, cli):
+    (scratch.workspace / "dev.toml").write_text(POLICY.replace('"private"', '" private"'))
+    code, _, err = cli("check", "--policy", "dev.toml", "read", "private")
+    assert code == 125 and "dev.deny: ' private' begins or ends" in err
+
+
+def test_a_name_that_really_has_outer_spaces_can_be_denied(scratch, cli):
+    (scratch.workspace / "dev.toml").write_text(POLICY.replace('"private"', '"./ a /"'))
+    codes = [cli("check", "--policy", "dev.toml", "read", name)[0] for name in (" a ", "a")]
+    assert codes == [1, 0]
+
+
+def test_a_path_that_the_locale_cannot_spell_is_an_error_with_a_remedy(scratch):
+    policy = scratch.workspace / "dev.toml"
+    policy.write_text(POLICY.replace("private", "privé"), encoding="utf-8")
+
+    def check(utf8):
+        argv = [STOCKADE, "check", "--cwd", scratch.workspace, "--policy", policy, "read", "a"]
+        env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": utf8}
+        return subprocess.run(argv, env=env, capture_output=True, timeout=HANG_LIMIT)
+
+    refused = check("0")
+    assert refused.returncode == 125 and b"PYTHONUTF8=1" in refused.stderr
+    assert check("1").returncode == 0
 
 
 def test_the_published_schema_is_the_current_one(cli):
