@@ -83,8 +83,13 @@ class _Settings:
         for hook in self.top.section("hooks").sections("PreToolUse"):
             matcher = hook.get("matcher", str) or "*"
             is_list = re.fullmatch(r"[\w|]+|mcp__[\w.*-]+", matcher)
-            for tool in ("Bash", "Edit", "WebFetch"):
-                if not is_list or set(matcher.split("|")) & set(_TOOLS[tool]):
+            for tool, names in _TOOLS.items():
+                if is_list and not set(matcher.split("|")) & set(names):
+                    continue
+                if tool == "Read":
+                    draft.revoke("read", "write")  # a root that is writable is readable too
+                    draft.note(hook.place, "this may limit any read; add what it guards to `deny`")
+                else:
                     self._stop(hook.place, tool, Effect.ASK)
 
     def _sandbox_readings(self, path: str) -> list[str]:

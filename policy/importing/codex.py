@@ -16,7 +16,7 @@ _MODES = {
 _BUILT_IN = dict(
     zip((":read-only", ":workspace", ":danger-full-access"), _MODES.values(), strict=True)
 )
-_ACCESS = ("read", "write", "deny", "none")
+_ACCESS = ("write", "read", "deny", "none")  # from the widest to the narrowest
 _WORKSPACE = (":workspace_roots", ":project_roots", ":cwd")
 _KEPT_READ_ONLY = (".git", ".agents", ".codex", ".aws")  # by Codex, in each writable root
 _CORE_VARIABLES = ("PATH", "SHELL", "USER", "LOGNAME")
@@ -33,7 +33,8 @@ def convert(source: Source, draft: Draft) -> None:
         return chosen if key in chosen.values else top
 
     _approval(holder("approval_policy"), draft)
-    _environment(holder("shell_environment_policy").section("shell_environment_policy"), draft)
+    for table in (top, chosen):
+        _environment(table.section("shell_environment_policy"), draft)
     mode = holder("sandbox_mode").choice("sandbox_mode", _MODES)
     selector = holder("default_permissions")
     permissions = selector.get("default_permissions", str)
@@ -175,7 +176,10 @@ def _entries(table: Section) -> Iterator[tuple[str, tuple[Place, str]]]:
 
 def _filesystem(lineage: list[Section], inherited: str, draft: Draft) -> None:
     own = lineage[-1].at("filesystem")
-    entries = dict(entry for table in lineage for entry in _entries(table.section("filesystem")))
+    entries: dict[str, tuple[Place, str]] = {}
+    for table in lineage:  # of two spellings of one path in a table, the narrower stands
+        listed = _entries(table.section("filesystem"))
+        entries.update(sorted(listed, key=lambda entry: _ACCESS.index(entry[1][1])))
     others = [root for table in lineage for root in table.section("workspace_roots").values]
     _, everywhere = entries.pop("/", (own, ""))
     if inherited != "write" and everywhere:
@@ -189,6 +193,7 @@ def _filesystem(lineage: list[Section], inherited: str, draft: Draft) -> None:
         draft.restrict_path("deny", own, ".")
         draft.note(own, "the workspace as a whole is not readable, so all of it is denied")
     may_write_home = any(a == "write" and p[0] in "/~" for p, (_, a) in entries.items())
+    may_write_home |= everywhere == "write"
     for path, (place, access) in entries.items():
         is_relative = path[0] not in "/~"
         if path.startswith(":"):

@@ -6,7 +6,7 @@ import math
 import warnings
 from typing import Any
 
-from stockade.policy.importing.draft import Draft
+from stockade.policy.importing.draft import LONGEST_PREFIX, Draft
 from stockade.policy.importing.source import Place, Section, Source, checked_text
 from stockade.policy.profiles import Effect, Profile
 
@@ -93,11 +93,11 @@ def _prefix_rule(rule: Section, draft: Draft) -> None:
     if effect is Effect.ALLOW:
         draft.note(rule.place, "dropped: Codex runs what it allows outside its sandbox")
         return
-    length = 1
-    while length < len(choices) and math.prod(map(len, choices[: length + 1])) <= _MOST_PREFIXES:
+    length, most = 1, min(len(choices), LONGEST_PREFIX)
+    while length < most and math.prod(map(len, choices[: length + 1])) <= _MOST_PREFIXES:
         length += 1
     if length < len(choices):
-        draft.note(place, f"too many combinations, so only its first {length} words are matched")
+        draft.note(place, f"it is too large, so only its first {length} words are matched")
     for prefix in itertools.product(*choices[:length]):
         draft.command(rule.place, prefix, effect)
     draft.note_unread(rule.unread())

@@ -49,6 +49,9 @@ def convert(paths: Sequence[str], format: Format | None = None) -> Imported:
     draft, *others = _drafts(sources)
     for other in others:
         draft.intersect(other)
+    for each, _ in sources:
+        if not each.text.strip():
+            draft.note(Place(each.path), "the file is empty")
     document = {"version": 1, "default_profile": PROFILE, "profiles": {PROFILE: draft.finish()}}
     notes = tuple(dict.fromkeys(draft.notes))
     comments = [f"Imported from {each.path} ({kind})." for each, kind in sources]

@@ -73,7 +73,7 @@ class Draft:
 
     def grant_path(self, key: str, place: Place, path: str) -> None:
         root = re.sub(r"/\*\*$", "", path) or "/"
-        if re.search(r"[*?\[{\\$]|^~[^/]|^[A-Za-z]:", root):
+        if re.search(r"[*?\[{\\$]|^~[^/]|^[A-Za-z]:|^\s|\s$", root):
             self.note(place, f"{path!r} is dropped: a root must be a plain POSIX path")
         else:
             self._grants[key].setdefault(root, place)
@@ -81,6 +81,8 @@ class Draft:
     def restrict_path(self, key: str, place: Place, path: str) -> None:
         if re.match(r"~[^/]|[A-Za-z]:[/\\]|\$", path):
             raise place.error(f"{path!r} cannot be located; begin it with /, ~/ or ./")
+        if path != path.strip():
+            raise place.error(f"{path!r} begins or ends with a space; remove it")
         # Stockade's globs have no braces, no escapes and no `**` inside a name.
         pattern = re.sub(r"(?:\{[^{}/]*\})+", "\0", path)
         pattern = re.sub(r"\*?\0[*\0]*", "*", pattern)

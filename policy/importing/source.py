@@ -95,6 +95,9 @@ class Source(Struct, frozen=True):
     def json(self) -> Section:
         try:
             document = json.loads(self.text, object_pairs_hook=_without_repeats)
+        except json.JSONDecodeError as error:
+            problem = f"this is not valid JSON, which has no comments or trailing commas: {error}"
+            raise Place(self.path).error(problem if self.text.strip() else "it is empty") from None
         except (ValueError, RecursionError) as error:
             raise Place(self.path).error(f"this is not valid JSON: {error}") from None
         if not isinstance(document, dict):

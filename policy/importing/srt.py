@@ -11,7 +11,7 @@ from stockade.policy.profiles import Profile
 _ALWAYS_READ_ONLY = (
     *(".bashrc", ".bash_profile", ".zshrc", ".zprofile", ".profile", ".ripgreprc"),
     *(".gitconfig", ".gitmodules", ".mcp.json", ".vscode", ".idea"),
-    *(".claude/commands", ".claude/agents"),
+    *(".claude/commands", ".claude/agents", ".git/hooks"),
 )
 
 
@@ -36,6 +36,10 @@ def convert(source: Source, draft: Draft) -> None:
     if writes_workspace:
         for name in _ALWAYS_READ_ONLY:
             draft.restrict_path("read_only", files.place, f"**/{name}")
+        if files.get("allowGitConfig", bool):
+            draft.note(files.at("allowGitConfig"), "the workspace's own git config stays read-only")
+        else:
+            draft.restrict_path("read_only", files.place, "**/.git/config")
     else:
         draft.freeze_workspace(files.at("allowWrite"), "the workspace is not listed as '.'")
     for place, host in top.section("network").texts("allowedDomains"):

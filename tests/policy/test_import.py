@@ -39,6 +39,7 @@ SRT = {
     "filesystem": {"allowWrite": ["."], "denyWrite": ["vendor"], "denyRead": ["private"]},
     "network": {"allowedDomains": ["*.a.test"], "deniedDomains": ["up.a.test"]},
 }
+READ_HOOK = {"hooks": {"PreToolUse": [{"matcher": "Read", "hooks": []}]}}
 
 
 def claude(mode="acceptEdits", **rules):
@@ -85,6 +86,10 @@ def imported(cli):
         ([UNTRUSTED, RULES], {"run make": "ask", "write a": "deny"}),
         ([SRT], {"write a": "allow", "write vendor/a": "deny", "read private/a": "deny"}),
         ([SRT], {"connect x.a.test": "allow", "connect up.a.test": "deny"}),
+        ([SRT], {"write d/.git/hooks/x": "deny", "write d/.git/config": "deny"}),
+        ([{"filesystem": {"allowWrite": ["."]}}], {"write d/.git/index": "allow"}),
+        ([claude(allow=["Read(~/docs/**)"])], {"read ~/docs/a": "allow"}),
+        ([claude(allow=["Read(~/docs/**)"]) | READ_HOOK], {"read ~/docs/a": "deny"}),
         ([{"filesystem": {}}], {"write a": "deny", "run ls": "allow", "connect a.test": "deny"}),
         ([claude("default", allow=["Bash(ls:*)"])], {"write a": "deny", "run ls -l": "allow"}),
         ([claude(deny=["Read(*.pem)"])], {"write a": "allow", "read d/e/a.pem": "deny"}),
@@ -128,6 +133,43 @@ def test_random_claude_rules_are_never_widened(imported, seed):
             assert effect(f"{capability} {resource}").strictness >= least, (call, mode, rules)
 
 
+@pytest.mark.parametrize("seed", range(25))
+def test_random_codex_paths_are_never_widened(imported, scratch, monkeypatch, seed):
+    home = scratch.workspace.parent / "person"
+    (work := home / "work").mkdir(parents=True)
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.chdir(work)
+    places = {":root": Path("/"), "~": home, "~/": home, "~/lib": home / "lib"}
+    places |= {":workspace_roots": work, ".": work, "a": work / "a", "a/b": work / "a/b"}
+    chance, levels = random.Random(seed), ["write", "read", "deny"]
+    entries = {key: chance.choices(levels, [3, 2, 1])[0] for key in chance.sample([*places], 4)}
+    lines = (f'"{key}" = "{access}"' for key, access in entries.items())
+    effect = imported('default_permissions = "p"\n[permissions.p.filesystem]\n' + "\n".join(lines))
+    for folder in (home, home / "lib", work, work / "a", work / "a/b"):
+        covering = [
+            (len(places[key].parts), levels.index(access))
+            for key, access in entries.items()
+            if folder.is_relative_to(places[key])
+        ]
+        _, level = max(covering, default=(0, 2))  # the deepest entry wins, and then the narrowest
+        for capability in ["write", "read"][:level]:
+            assert effect(f"{capability} {folder}/x") is not Effect.ALLOW, (folder, entries)
+
+
+def test_a_codex_profile_keeps_the_filter_on_variables(cli):
+    content = """
+    profile = "p"
+    shell_environment_policy.exclude = ["LANG"]
+    profiles.p.shell_environment_policy.inherit = "all"
+    """
+    out = cli("policy", "import", save("config.toml", content))[1]
+    assert tomllib.loads(out)["profiles"]["imported"]["env"] == ["LANG="]
+
+
+def test_an_empty_source_is_pointed_out(cli):
+    assert "a.rules: the file is empty" in cli("policy", "import", save("a.rules", "\n"))[2]
+
+
 @pytest.mark.parametrize("content", [CODEX, RULES, json.dumps(SRT, indent=1)])
 def test_the_output_repeats_also_for_a_file_saved_on_windows(cli, content):
     first = cli("policy", "import", save("source", content))
@@ -162,6 +204,9 @@ def test_neither_the_source_nor_another_file_is_overwritten(cli):
         ("a.json", claude(deny=["Bash(rm"]), "permissions.deny[0]"),
         ("a.json", {"filesystem": {"denyRead": ["\ud800"]}}, "filesystem.denyRead[0]"),
         ("a.json", '{"network": {}, "network": {}}', "twice"),
+        ("a.json", {"filesystem": {"denyWrite": [" vendor "]}}, "filesystem.denyWrite[0]"),
+        ("a.json", '{"network": {},}', "trailing commas"),
+        ("a.json", "", "empty"),
         ("a.json", "{}", "--from"),
         ("a.rules", 'open("ran", "w")', "line 1"),
         ("a.rules", '\nprefix_rule(pattern=[open("ran", "w")])', "line 2"),
