@@ -4,6 +4,7 @@ import base64
 from collections.abc import Iterator
 
 from stockade.broker.result import EntryKind, Result
+from stockade.broker.text import printable
 
 
 def render(result: Result, limit: int) -> str:
@@ -14,7 +15,8 @@ def render(result: Result, limit: int) -> str:
         for denial in result.denials
     )
     head += (f"notice: {notice}" for notice in result.notices)
-    text = _shortened("\n".join(head), limit // 2)
+    head += [f"digest: {result.digest}"] if result.digest else []
+    text = _shortened("\n".join(map(printable, head)), limit // 2)
     sections = sorted(enumerate(_sections(result)), key=lambda section: len(section[1]))
     room, kept = limit - len(text), {}
     for done, (place, section) in enumerate(sections):  # what a short one leaves goes to the rest
@@ -32,12 +34,14 @@ def _sections(result: Result) -> Iterator[str]:
         yield f"base64:\n{base64.b64encode(result.data).decode()}"
     if result.entries:
         yield "\n".join(
-            f"{entry.path}{'/' * (entry.kind is EntryKind.FOLDER)}{' (hidden)' * entry.hidden}"
+            printable(entry.path)
+            + "/" * (entry.kind is EntryKind.FOLDER)
+            + " (hidden)" * entry.hidden
             for entry in result.entries
         )
     if result.matches:
         yield "\n".join(
-            f"{match.path}:{number}{':' if number == match.line else '-'}{text}"
+            f"{printable(match.path)}:{number}{':' if number == match.line else '-'}{text}"
             for match in result.matches
             for number, text in enumerate(
                 (*match.before, match.text, *match.after), match.line - len(match.before)

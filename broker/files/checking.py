@@ -1,11 +1,13 @@
 """Checks a file action's arguments."""
 
+import re
 from collections.abc import Sequence
 from typing import TypeVar
 
 import msgspec
 
 from stockade.broker import validation
+from stockade.broker.files import globs
 from stockade.broker.files.reading import MAX_FILE_BYTES
 from stockade.broker.validation import Invalid
 from stockade.policy.actions import Edit, FileAction, Replacement, Search, Write
@@ -23,6 +25,8 @@ def checked(action: A) -> A:
     plain = {n: "." if n in exact else value for n, value in fields.items() if n not in _RAW}
     typed = validation.convert(plain, type(action))
     if isinstance(action, Write):
+        if str(exact["path"]).endswith("/"):
+            raise Invalid("path", "ends with a slash, and must name a file")
         if (action.content is None) == (action.data is None):
             raise Invalid("content", "or else `data` must be given")
         data = validation.data("content", action.data if action.content is None else action.content)
@@ -36,9 +40,15 @@ def checked(action: A) -> A:
         if "\n" in action.pattern:
             raise Invalid("pattern", "holds a line break, and a match lies within one line")
     if glob := fields.get("glob"):
-        validation.text("glob", glob, 512)
-        if glob.count("*") > 8 or glob.count("{") > 2 or ".." in glob:  # each multiplies the work
-            raise Invalid("glob", "is too complex: at most 8 stars and 2 braces, and no `..`")
+        if validation.text("glob", glob, 512).startswith(("/", "../")):
+            raise Invalid("glob", "must lie beneath `path`, and be relative to it")
+        try:
+            globs.matcher(glob)
+        except ValueError:
+            raise Invalid("glob", f"has more than {globs.MAX_ALTERNATIVES} alternatives") from None
+    digest = fields.get("expected_digest")
+    if digest is not None and not re.fullmatch("[0-9a-fA-F]{64}", digest):
+        raise Invalid("expected_digest", "must be the `digest` of a result, or be left out")
     return msgspec.structs.replace(typed, **exact)
 
 
@@ -55,6 +65,8 @@ def _replacements(action: Edit) -> tuple[Replacement, ...]:
             if not isinstance(value := getattr(replacement, name), str):
                 raise Invalid(name, "must be given, as text")
             validation.data(name, value)
+        if not isinstance(replacement.replace_all, bool):
+            raise Invalid("replace_all", "must be true or false")
         if not replacement.old:
             raise Invalid("old", "is empty")
     return tuple(found)

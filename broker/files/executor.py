@@ -28,7 +28,7 @@ from stockade.broker.guard.guard import Guard
 from stockade.broker.guard.tenant import Tenant
 from stockade.broker.premises import Premises
 from stockade.broker.process import Sink, Wiring
-from stockade.broker.result import Result
+from stockade.broker.result import Result, Status
 from stockade.broker.runner import Launch, Runner
 from stockade.policy import paths
 from stockade.policy.access import Widening
@@ -37,6 +37,7 @@ from stockade.policy.decision import Capability, Need
 from stockade.policy.profiles import Effect
 
 _SEARCH_SECONDS = 120
+_TOO_SLOW = f"The search took more than {_SEARCH_SECONDS} seconds; narrow it down."
 
 
 class _Plan(Struct):
@@ -82,6 +83,8 @@ class Files:
         view = self._view()
         if isinstance(action, Move | Copy | Delete):  # they look through folders
             plan = await trio.to_thread.run_sync(self._plan_tree, action, view)
+        elif isinstance(action, Search):  # a pattern can be slow to compile
+            plan = await trio.to_thread.run_sync(self._plan, action, view)
         else:
             plan = self._plan(action, view)
         plan.view, plan.needs = view, list(dict.fromkeys(plan.needs))
@@ -90,7 +93,7 @@ class Files:
     def _plan(self, action: FileAction, view: View) -> _Plan:
         assert isinstance(action, Read | List | Search | Write | Edit)
         place = view.locate(str(action.path))
-        read, write = [place.need(Capability.READ)], [place.need(Capability.WRITE)]
+        read, write = place.needs(Capability.READ), place.needs(Capability.WRITE)
         path, desk = place.real, self._drafts
         match action:
             case Read():
@@ -127,23 +130,30 @@ class Files:
             view.locate(str(path), follow=not move) for path in (action.source, action.destination)
         )
         wanted = (needs.to_remove if move else needs.to_read_all)(view, source)
+        wanted += needs.to_arrive(view, source, destination)
+        # The names in a source that takes approval are not looked at, or told, before it is given.
+        is_open = view.may_read(source, Widening())
+        if is_open and (forbidden := needs.forbidden_arrival(view, source, destination)):
+            wanted.append(Need(Capability.WRITE, forbidden))
 
         def act(view: View, granted: Widening) -> Result:
+            if not is_open and (path := needs.forbidden_arrival(view, source, destination)):
+                raise Failure("protected_content", f"would make {path!r}, which the policy forbids")
+
             def permit(relative: str, status: os.stat_result) -> bool:
                 return view.may_read(
                     source.below(relative) if relative else source, granted, status
                 )
 
-            ends = source.real, destination.real
-            return trees.transfer(
-                *ends, permit, self._drafts, move=move, overwrite=action.overwrite
-            )
+            return trees.transfer(source.real, destination.real, permit, self._drafts, action)
 
-        return _Plan(source, wanted + needs.to_arrive(view, source, destination), act, destination)
+        return _Plan(source, wanted, act, destination)
 
     async def _act(self, errand: Errand, plan: _Plan) -> Result:
-        if isinstance(errand.action, Search) and (found := await self._ripgrep(errand, plan)):
-            return found
+        if isinstance(errand.action, Search):
+            with trio.move_on_after(_SEARCH_SECONDS):
+                return await self._ripgrep(errand, plan) or await self._in_thread(errand, plan)
+            return Result(Status.TIMEOUT, "timeout", _TOO_SLOW)
         if plan.target is None:
             return await self._in_thread(errand, plan)
         # The guard treats a write as it does a command, so a repository made this way is vetted.
@@ -152,8 +162,11 @@ class Files:
             allowed = {need.resource for need in plan.needs if need.capability is Capability.WRITE}
             reserved = set(survey.missing.values())
             lifted = reserved & {step for path in allowed for step in paths.lineage(path)}
+            # A dotenv file that is made here is no secret, unless it comes from a hidden one.
+            is_secret = any(paths.within(path, plan.subject.judged) for path in survey.dotenvs)
+            makes_any = isinstance(errand.action, Move | Copy) and not is_secret
             trace = Trace(
-                named={target}, observed=not isinstance(errand.action, Move | Copy), creates=True
+                named=set() if is_secret else {target}, observed=not makes_any, creates=True
             )
             tenant = Tenant(Widening(write=frozenset(lifted)), lambda: trace)
             await self._guard.admit(tenant, survey)
@@ -186,12 +199,12 @@ class Files:
         view, action = self._view(), errand.action
         assert isinstance(action, Search)
         program = ripgrep.find(view.policy)
-        is_in_scope = self._authority.decide(plan.needs[0]).effect is Effect.ALLOW
+        is_in_scope = all(self._authority.decide(n).effect is Effect.ALLOW for n in plan.needs)
         if not (program and is_in_scope and os.path.isdir(plan.subject.real)):
             return None
 
         async def start(argv: list[str], cwd: str, sink: Sink) -> Result:
-            launch = Launch(errand, plan.needs, argv, cwd, {}, _SEARCH_SECONDS, is_internal=True)
+            launch = Launch(errand, plan.needs, argv, cwd, {}, None, is_internal=True)
             return await self._runner.run(launch, Wiring(sink))
 
         try:

@@ -55,6 +55,12 @@ def open_regular(folder: int, name: str) -> tuple[BinaryIO, os.stat_result]:
     return open(descriptor, "rb"), status
 
 
+def read_all(file: BinaryIO, status: os.stat_result, limit: int) -> bytes:
+    """Up to `limit` bytes. Asking for that many at once would allocate them all."""
+    content = file.read(min(status.st_size + 1, limit))
+    return content + file.read(limit - len(content)) if len(content) > status.st_size else content
+
+
 def entries(folder: int) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as found:
         return sorted(found, key=lambda entry: os.fsencode(entry.name))

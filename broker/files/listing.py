@@ -1,13 +1,13 @@
-"""List, and the globs that List and Search share."""
+"""List."""
 
 import contextlib
 import os
 import stat
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 
 import trio
 
-from stockade.broker.files import handles
+from stockade.broker.files import globs, handles
 from stockade.broker.files.view import Place, View
 from stockade.broker.result import Entry, EntryKind, Result, Status
 from stockade.policy.access import Widening
@@ -22,20 +22,8 @@ _KINDS = {
 }
 
 
-def glob_matcher(glob: str | None) -> Callable[[str], bool]:
-    """Matches relative paths. A glob without a slash matches a name at any depth."""
-    if not glob:
-        return lambda path: True
-    from wcmatch import glob as wcglob
-
-    flags = wcglob.GLOBSTAR | wcglob.DOTGLOB | wcglob.BRACE | wcglob.MATCHBASE
-    return wcglob.compile(
-        glob.removeprefix("./"), flags=flags | wcglob.NEGATE | wcglob.NEGATEALL
-    ).match
-
-
 def list_folder(view: View, top: Place, action: List, granted: Widening) -> Result:
-    matches = glob_matcher(action.glob)
+    matches = globs.matcher(action.glob)
     depth = min(action.depth or (MAX_DEPTH if action.glob else 1), MAX_DEPTH)
 
     def walk(folder: int, prefix: str, level: int) -> Generator[Entry, None, None]:

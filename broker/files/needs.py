@@ -3,9 +3,11 @@
 import os
 from collections.abc import Iterator
 
+import trio
+
 from stockade.broker.files.view import Place, View
 from stockade.policy import paths
-from stockade.policy.decision import REMOVAL, Capability, Need
+from stockade.policy.decision import Capability, Need
 from stockade.policy.survey import HIDING
 
 
@@ -22,7 +24,7 @@ def _present_beneath(view: View, place: Place) -> Iterator[str]:
 
 def to_remove(view: View, place: Place) -> list[Need]:
     beneath = (Need(Capability.WRITE, path) for path in _present_beneath(view, place))
-    return [place.need(Capability.WRITE, REMOVAL), *beneath]
+    return [*view.needs_to_remove(place), *beneath]
 
 
 def to_read_all(view: View, place: Place) -> list[Need]:
@@ -31,7 +33,7 @@ def to_read_all(view: View, place: Place) -> list[Need]:
         for path in _present_beneath(view, place)
         if paths.within(path, place.judged) and view.survey.protected[path][0] in HIDING
     )
-    return [place.need(Capability.READ), *hidden]
+    return [*place.needs(Capability.READ), *hidden]
 
 
 def to_arrive(view: View, source: Place, destination: Place) -> list[Need]:
@@ -46,15 +48,20 @@ def to_arrive(view: View, source: Place, destination: Place) -> list[Need]:
             on_the_way = (step for step in paths.lineage(twin) if paths.within(step, source.real))
             if os.path.lexists(twin) or any(map(os.path.islink, on_the_way)):
                 needs.append(Need(Capability.WRITE, path))
-    if any(pattern.glob for pattern in view.policy.deny + view.policy.read_only):
+    return needs
+
+
+def forbidden_arrival(view: View, source: Place, destination: Place) -> str | None:
+    """A path that the source would make there, and that a `deny` or `read_only` glob names."""
+    patterns = [pattern for pattern in view.policy.deny + view.policy.read_only if pattern.glob]
+    if patterns and not destination.is_private and not os.path.islink(source.real):
         for folder, folders, files in os.walk(source.real):
+            trio.from_thread.check_cancelled()
             here = destination.judged + folder.removeprefix(source.real)
             for path in (f"{here}/{name}" for name in folders + files):
-                if any(
-                    p.glob and p.regex.match(path) for p in view.policy.deny + view.policy.read_only
-                ):
-                    return [*needs, Need(Capability.WRITE, path)]
-    return needs
+                if any(pattern.regex.match(path) for pattern in patterns):
+                    return path
+    return None
 
 
 def has_contents(place: Place) -> bool:

@@ -29,7 +29,7 @@ def read(path: str, action: Read) -> Result:
         result, size = Result(Status.OK, "done", "The whole file was read."), status.st_size
         source: BinaryIO = file
         if size <= _MAX_PAGE_BYTES:  # so that the digest is of the very bytes that are returned
-            whole = file.read(_MAX_PAGE_BYTES + 1)
+            whole = handles.read_all(file, status, _MAX_PAGE_BYTES + 1)
             result.digest, source, size = digest(whole), io.BytesIO(whole), len(whole)
         if action.binary:
             source.seek(action.offset)
@@ -37,9 +37,8 @@ def read(path: str, action: Read) -> Result:
             taken, unit = len(result.data), "bytes"
         else:
             if b"\0" in source.read(8192):
-                raise Failure(
-                    "binary_file", f"is a binary file of {size} bytes; read it with `binary`"
-                )
+                problem = f"is a binary or UTF-16 file of {size} bytes; read it with `binary`"
+                raise Failure("binary_file", problem)
             source.seek(0)
             taken, unit = _page(source, action, result), "lines"
         rest = max(size - source.tell(), 0)
@@ -75,6 +74,8 @@ def _page(source: BinaryIO, action: Read, result: Result) -> int:
         if (room := room - len(line)) <= 0:
             break
     result.content, result.lossy = decode(b"".join(lines))
+    if result.lossy:
+        result.notices.append("Bytes that are not UTF-8 are shown as U+FFFD. An edit keeps them.")
     return len(lines)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 import msgspec
 from msgspec import Struct
 
-from stockade.broker.files import listing, searching
+from stockade.broker.files import globs, searching
 from stockade.broker.files.view import Place, View
 from stockade.broker.pipes import Stream
 from stockade.broker.process import Sink
@@ -20,6 +20,8 @@ from stockade.policy.model import Policy
 
 Start = Callable[[list[str], str, Sink], Awaitable[Result]]
 
+# ripgrep lists every match within a line, and its output is parsed on the Trio loop.
+_MAX_MESSAGE_BYTES = 1 << 20
 _OPTIONS = (
     *("--json", "--no-config", "--no-messages", "--crlf", "--hidden", "--glob=!.git"),
     *("--no-require-git", "--no-ignore-global", "--no-ignore-dot", "--no-ignore-exclude"),
@@ -93,7 +95,7 @@ async def search(
 class _Collector:
     def __init__(self, view: View, top: Place, action: Search) -> None:
         self._view, self._top, self._action = view, top, action
-        self._wanted = listing.glob_matcher(action.glob)
+        self._wanted = globs.matcher(action.glob)
         self._pending = bytearray()
         self._lines: dict[int, bytes] = {}
         self._hits: list[int] = []
@@ -102,7 +104,9 @@ class _Collector:
         self.is_full = self.is_complete = False
 
     def take(self, stream: Stream, data: bytes) -> None:
-        if stream == "stdout":
+        if stream == "stdout" and not self.is_full:
+            if len(self._pending) > _MAX_MESSAGE_BYTES:
+                raise BrokenPipeError
             self._pending += data
             if b"\n" in data:
                 *lines, self._pending = self._pending.split(b"\n")

@@ -2,15 +2,18 @@
 
 import codecs
 import contextlib
+import io
+import itertools
 import os
 import re
 from collections.abc import Generator, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import trio
 
-from stockade.broker.files import handles, listing
+from stockade.broker.files import globs, handles
 from stockade.broker.files.failure import Failure
+from stockade.broker.files.globs import IgnoreRule
 from stockade.broker.files.view import Place, View
 from stockade.broker.result import Match, Result, Status
 from stockade.broker.validation import Invalid
@@ -18,15 +21,10 @@ from stockade.policy import paths
 from stockade.policy.access import Widening
 from stockade.policy.actions import Search
 
-if TYPE_CHECKING:
-    from pathspec import GitIgnoreSpec
-
 MAX_FILE_BYTES = 16 << 20
 _MAX_LINE = 1000
 _UNICODE_CLASSES = {"w": r"\pL\pM\p{Nd}\p{Nl}\p{Pc}", "d": r"\p{Nd}", "s": r"\s\v\x85\pZ"}
 _TOKEN = r"(?s)\\.|\[:\^?\w+:\]|\[\^?\]?|\]"
-
-Ignores = tuple[tuple[str, "GitIgnoreSpec"], ...]
 
 
 def compile_pattern(action: Search) -> Any:
@@ -92,32 +90,26 @@ def as_result(matches: list[Match], limit: int) -> Result:
 
 
 def search(view: View, top: Place, action: Search, pattern: Any, granted: Widening) -> Result:
-    wanted = listing.glob_matcher(action.glob)
+    wanted = globs.matcher(action.glob)
 
-    def rules_in(place: Place) -> Ignores:
-        from pathspec import GitIgnoreSpec
-
+    def rules_in(place: Place) -> list[IgnoreRule]:
         file = place.below(".gitignore")
         with contextlib.suppress(OSError, Failure), handles.parent_of(file.real) as (folder, name):
-            content = _content(view, file, folder, name, granted)
-            specs: list[Any] = []
-            for line in content.decode(errors="replace").splitlines():
-                with contextlib.suppress(ValueError, re.error):  # git passes over a bad line too
-                    specs += GitIgnoreSpec.from_lines([line]).patterns
-            return ((place.seen.rstrip("/") + "/", GitIgnoreSpec(specs)),)
-        return ()
+            text = os.fsdecode(_content(view, file, folder, name, granted))
+            return globs.ignore_rules(place.seen.rstrip("/") + "/", text)
+        return []
 
-    def walk(folder: int, prefix: str, ignores: Ignores) -> Generator[Match, None, None]:
+    def walk(folder: int, prefix: str, rules: list[IgnoreRule]) -> Generator[Match, None, None]:
         entries = handles.entries(folder)
         if any(entry.name == ".gitignore" for entry in entries):
-            ignores = rules_in(top.below(prefix)) + ignores
+            rules = rules_in(top.below(prefix)) + rules
         for entry in entries:
             trio.from_thread.check_cancelled()
             relative, is_folder = prefix + entry.name, entry.is_dir(follow_symlinks=False)
             place = top.below(relative)
-            if entry.name == ".git" or _is_ignored(place.seen + "/" * is_folder, ignores):
+            if entry.name == ".git" or globs.is_ignored(place.seen, is_folder, rules):
                 continue
-            with contextlib.suppress(OSError, Failure):  # it has gone, or is closed
+            try:
                 if not is_folder:
                     if entry.is_file(follow_symlinks=False) and wanted(relative):
                         yield from in_file(place, folder, entry.name)
@@ -125,15 +117,27 @@ def search(view: View, top: Place, action: Search, pattern: Any, granted: Wideni
                     with handles.closing(
                         os.open(entry.name, handles.LISTING, dir_fd=folder)
                     ) as inner:
-                        yield from walk(inner, relative + "/", ignores)
+                        yield from walk(inner, relative + "/", rules)
+            except Failure:
+                continue  # it is no text
+            except OSError as error:  # it has gone, or is closed
+                if error.errno in paths.EXHAUSTED:
+                    raise
 
     def in_file(place: Place, folder: int, name: str) -> list[Match]:
         content = _content(view, place, folder, name, granted).replace(b"\r\n", b"\n")
-        if not content or b"\0" in content or not (is_anchored or pattern.search(content)):
+        if not content or not (is_anchored or pattern.search(content)):
             return []
-        lines = dict(enumerate(content.removesuffix(b"\n").split(b"\n"), 1))
-        hits = [number for number, line in lines.items() if pattern.search(line)]
-        return matches_in(view.shown(place), lines, hits[: action.limit + 1], action.context)
+        lines: dict[int, bytes] = {}
+        hits: list[int] = []
+        for number, line in enumerate(io.BytesIO(content), 1):
+            trio.from_thread.check_cancelled()
+            lines[number] = line
+            if len(hits) <= action.limit and pattern.search(line.removesuffix(b"\n")):
+                hits.append(number)
+            elif len(hits) > action.limit and number > hits[-1] + action.context:
+                break
+        return matches_in(view.shown(place), lines, hits, action.context)
 
     is_anchored = "\\A" in action.pattern or "\\z" in action.pattern  # which hold for each line
     with handles.parent_of(top.real) as (parent, name):
@@ -141,29 +145,27 @@ def search(view: View, top: Place, action: Search, pattern: Any, granted: Wideni
             descriptor = os.open(name, handles.LISTING, dir_fd=parent)
         except NotADirectoryError:
             return as_result(in_file(top, parent, name), action.limit)
-    ancestors = [view.locate(step) for step in paths.lineage(top.seen)][1:]
-    inherited = sum((rules_in(place) for place in ancestors if view.may_read(place, granted)), ())
-    with handles.closing(descriptor), contextlib.closing(walk(descriptor, "", inherited)) as found:
-        return as_result(
-            [m for _, m in zip(range(action.limit + 1), found, strict=False)], action.limit
-        )
-
-
-def _is_ignored(path: str, ignores: Ignores) -> bool:
-    """The nearest file with an opinion decides."""
-    for base, spec in ignores:
-        if (verdict := spec.check_file(path.removeprefix(base)).include) is not None:
-            return verdict
-    return False
+    with handles.closing(descriptor):
+        ancestors = [view.locate(step) for step in paths.lineage(top.seen)][1:]
+        inherited = [
+            r for above in ancestors if view.may_read(above, granted) for r in rules_in(above)
+        ]
+        with contextlib.closing(walk(descriptor, "", inherited)) as found:
+            return as_result(list(itertools.islice(found, action.limit + 1)), action.limit)
 
 
 def _content(view: View, place: Place, folder: int, name: str, granted: Widening) -> bytes:
     """As ripgrep reads it, which goes by a byte order mark."""
     file, status = handles.open_regular(folder, name)
     with file:
-        if status.st_size > MAX_FILE_BYTES or not view.may_read(place, granted, status):
+        if not view.may_read(place, granted, status):
             return b""
-        content = file.read(MAX_FILE_BYTES)
+        if status.st_size > MAX_FILE_BYTES:
+            limit = f"{MAX_FILE_BYTES >> 20} MiB"
+            raise Failure("too_large", f"is larger than the {limit} that are searched; use grep")
+        content = handles.read_all(file, status, MAX_FILE_BYTES)
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace").encode()
+        content = content.decode("utf-16", errors="replace").encode()
+    if b"\0" in content:
+        raise Failure("binary_file", "is a binary file, and only text is searched")
     return content.removeprefix(codecs.BOM_UTF8)

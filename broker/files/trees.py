@@ -8,11 +8,12 @@ from collections.abc import Callable
 import trio
 
 from stockade.broker import folders
-from stockade.broker.files import handles
+from stockade.broker.files import drafts, handles
 from stockade.broker.files.drafts import Drafts
 from stockade.broker.files.failure import Failure
 from stockade.broker.result import Result, Status
 from stockade.policy import paths
+from stockade.policy.actions import Copy, Move
 
 Permit = Callable[[str, os.stat_result], bool]
 """Whether the entry at this relative path may go from the source to the destination."""
@@ -37,20 +38,37 @@ def delete(path: str, *, with_contents: bool) -> Result:
 
 
 def transfer(
-    source: str, destination: str, permit: Permit, desk: Drafts, *, move: bool, overwrite: bool
+    source: str, destination: str, permit: Permit, desk: Drafts, action: Move | Copy
 ) -> Result:
     """The destination appears whole or not at all."""
     if paths.within(destination, source):
         raise Failure("into_itself", "cannot go onto or into itself")
-    with handles.parent_of(source) as (here, name):
-        os.lstat(name, dir_fd=here)  # before any parent is made
-        with handles.parent_of(destination, create=True) as (there, new_name):
-            if not overwrite and handles.status_of(there, new_name):
+    move = isinstance(action, Move)
+    into_folder = Failure("is_folder", "cannot take a folder's place; give its whole new path")
+
+    def require_room() -> None:
+        if present := handles.status_of(there, new_name):
+            if stat.S_ISDIR(present.st_mode) and not (is_folder and action.overwrite):
+                raise into_folder
+            if not action.overwrite:
                 raise Failure("exists", "would replace something that exists; set `overwrite`")
-            if not (move and _renamed(here, name, there, new_name)):
+
+    def arrived(folder: int, name: str) -> bool:
+        with drafts.turn_in(there):
+            require_room()
+            return _renamed(folder, name, there, new_name)
+
+    with handles.parent_of(source) as (here, name):
+        is_folder = stat.S_ISDIR(os.lstat(name, dir_fd=here).st_mode)  # before any parent is made
+        if str(action.destination).endswith("/") and not is_folder:
+            raise into_folder
+        with handles.parent_of(destination, create=True) as (there, new_name):
+            require_room()
+            if not (move and arrived(here, name)):
                 with desk.name_beside(destination, there) as draft:
                     _copy(here, name, there, draft, "", permit)
-                    os.rename(draft, new_name, src_dir_fd=there, dst_dir_fd=there)
+                    if not arrived(there, draft):
+                        raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
                 if move:
                     folders.remove_entry(here, name)
     return Result(Status.OK, "done", f"It was {'moved' if move else 'copied'}.")
@@ -61,6 +79,8 @@ def _renamed(here: int, name: str, there: int, new_name: str) -> bool:
         os.rename(name, new_name, src_dir_fd=here, dst_dir_fd=there)
     except OSError as error:
         if error.errno != errno.EXDEV:
+            if error.errno == errno.ENOTEMPTY:
+                raise Failure("not_empty", "cannot replace a folder that is not empty") from None
             raise
         return False
     return True

@@ -7,9 +7,9 @@ import unicodedata
 from msgspec import Struct
 
 from stockade.policy import paths
-from stockade.policy.access import Widening, judge
+from stockade.policy.access import Widening
 from stockade.policy.confinement import PrivateFolders
-from stockade.policy.decision import PRIVATE, Capability, Need
+from stockade.policy.decision import PRIVATE, REMOVAL, Capability, Consent, Need, decide
 from stockade.policy.model import Policy
 from stockade.policy.profiles import Effect
 from stockade.policy.survey import HIDING, Survey
@@ -24,10 +24,12 @@ class Place(Struct, frozen=True):
     """`real`, or the protected path for which it is another name."""
     is_private: bool
 
-    def need(self, capability: Capability, variant: str = "") -> Need:
+    def needs(self, capability: Capability, variant: str = "") -> list[Need]:
+        """Under both names, so that being another name for something can only restrict."""
         if self.is_private:
-            return Need(capability, self.seen, variant=PRIVATE)
-        return Need(capability, self.judged, variant=variant)
+            return [Need(capability, self.seen, variant=PRIVATE)]
+        names = dict.fromkeys((self.judged, self.real))
+        return [Need(capability, name, variant=variant) for name in names]
 
     def below(self, relative: str) -> "Place":
         seen, real, judged = (
@@ -49,7 +51,11 @@ class View:
         self.policy, self.survey, self._private = policy, survey, private
         self._home = private.home if private else home
         self._shadows = {"/tmp": private.tmp, "/dev/shm": private.shm} if private else {}
-        self._roots = {*policy.readable, *survey.read, *(link for link, _ in policy.links)}
+        self._own = (private.home, private.cache) if private else ()
+        links = (link for link, _ in policy.links)
+        self._roots = {*policy.readable, *survey.read, *links, *self._own}
+        held = (*survey.protected, *policy.write, policy.workspace)
+        self._holders = {_folded(step): step for path in held for step in paths.lineage(path)}
         self._by_case = {_folded(path): path for path in survey.protected}
         self._by_inode: dict[tuple[int, int], str] = {}
         for path in survey.protected.keys() - survey.missing.values():
@@ -70,10 +76,15 @@ class View:
         else:
             seen = os.path.join(paths.resolve(above, self._on_host).real, name)
         real = self._on_host(seen)
-        own = (self._private.home, self._private.cache) if self._private else ()
-        if real != seen or paths.nearest(seen, own):
+        if real != seen or paths.nearest(seen, self._own):
             return Place(seen, real, real, is_private=True)
         return Place(seen, real, self._protected_name(real), is_private=False)
+
+    def needs_to_remove(self, place: Place) -> list[Need]:
+        """The private folders themselves are Stockade's, since sandboxes are built from them."""
+        if place.real in (*self._own, *self._shadows.values()):
+            return [Need(Capability.WRITE, place.real, variant=REMOVAL)]
+        return place.needs(Capability.WRITE, REMOVAL)
 
     def _on_host(self, path: str) -> str:
         shadow = paths.nearest(path, self._shadows) if path.startswith(paths.SHADOWED) else None
@@ -101,15 +112,19 @@ class View:
         return True
 
     def _protected_name(self, path: str) -> str:
-        """A protected path can have other names: by letter case, a hard link or a bind mount."""
+        """A protected path can have other names: by letter case, a hard link or a bind mount.
+        A root, or a folder that holds something protected, can have them by letter case."""
         for step in paths.lineage(path):
             if step in self.survey.protected:
                 continue
-            twin = self._by_case.get(_folded(step))
+            twin = self._by_case.get(folded := _folded(step))
             try:
                 status = os.lstat(step)
                 if not (twin and _is_same_name(step, twin)):
                     twin = self._by_inode.get((status.st_dev, status.st_ino))
+                holder = self._holders.get(folded, step)
+                if not twin and holder != step and os.path.samestat(status, os.lstat(holder)):
+                    twin = holder
             except OSError:
                 twin = twin if twin and _is_same_name(step, twin) else None
             if twin:
@@ -122,9 +137,12 @@ class View:
         """For what is found beneath a path that was decided on."""
         if place.is_private:
             return True
-        path = self._by_inode.get((status.st_dev, status.st_ino)) if status else None
-        verdict = judge(self.policy, self.survey, path or place.judged, False, granted)
-        return verdict.effect is Effect.ALLOW
+        needs, consent = place.needs(Capability.READ), Consent(granted)
+        if status and (twin := self._by_inode.get((status.st_dev, status.st_ino))):
+            needs.append(Need(Capability.READ, twin))
+        return all(
+            decide(self.policy, self.survey, need, consent).effect is Effect.ALLOW for need in needs
+        )
 
     def shown(self, place: Place) -> str:
         """Relative to the workspace where it lies in it."""

@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 import trio
 
-from stockade.broker.files import drafts, handles, replacing
+from stockade.broker.files import diffs, drafts, handles, replacing
 from stockade.broker.files.drafts import Drafts
 from stockade.broker.files.failure import Failure
 from stockade.broker.files.reading import MAX_FILE_BYTES, digest
@@ -55,7 +55,7 @@ def edit(
             break
         else:
             raise _changed()
-    changes = replacing.diff(before, after, shown)
+    changes = diffs.unified(before, after, shown)
     return Result(Status.OK, "done", "The file was edited.", diff=changes, digest=digest(after))
 
 
@@ -70,7 +70,7 @@ def _load(folder: int, name: str, expected: str | None) -> tuple[bytes, os.stat_
             raise Failure(
                 "too_large", f"is larger than the {MAX_FILE_BYTES >> 20} MiB that are edited"
             )
-        content = file.read(MAX_FILE_BYTES)
+        content = handles.read_all(file, status, MAX_FILE_BYTES)
     if expected is not None and digest(content) != expected.lower():
         raise _changed()
     return content, status

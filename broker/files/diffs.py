@@ -1,0 +1,87 @@
+"""Says what an edit changed, at a cost that does not grow with the rest of the file."""
+
+import difflib
+import io
+import time
+from collections.abc import Iterator
+
+from stockade.broker.text import printable
+
+_CONTEXT = 3
+_MAX_BYTES = 1 << 20
+_MAX_LINES = 50_000
+_PIECE = 4096
+_SECONDS = 1.0
+
+
+class _Matcher(difflib.SequenceMatcher[bytes]):
+    """Comparing can take quadratic time. Past a deadline, what is left counts as changed."""
+
+    def __init__(self, old: list[bytes], new: list[bytes]) -> None:
+        super().__init__(None, old, new)
+        self._deadline = time.monotonic() + _SECONDS
+
+    def find_longest_match(
+        self, alo: int = 0, ahi: int | None = None, blo: int = 0, bhi: int | None = None
+    ) -> difflib.Match:
+        if time.monotonic() > self._deadline:
+            return difflib.Match(alo, blo, 0)
+        return super().find_longest_match(alo, ahi, blo, bhi)
+
+
+def unified(before: bytes, after: bytes, name: str) -> str:
+    if before == after:
+        return ""
+    start = _common_start(before, after)
+    tail = min(_common_end(before, after), len(before) - start, len(after) - start)
+    end = len(before) - tail
+    for _ in range(_CONTEXT + 1):
+        start = max(before.rfind(b"\n", 0, start), 0)
+        end = before.find(b"\n", end) + 1 or len(before)
+    start += start > 0
+    tail = len(before) - end
+    parts = [
+        text[start : min(len(text) - tail, start + 4 * _MAX_BYTES)] for text in (before, after)
+    ]
+    old, new = (io.BytesIO(part).readlines(4 * _MAX_BYTES)[:_MAX_LINES] for part in parts)
+    hunks = b"".join(_hunks(old, new, before.count(b"\n", 0, start)))
+    label = printable(name.lstrip("/"))
+    text = f"--- a/{label}\n+++ b/{label}\n{hunks[:_MAX_BYTES].decode(errors='replace')}"
+    compared = sum(map(len, old + new)) + 2 * (start + tail)
+    is_cut = len(hunks) > _MAX_BYTES or compared < len(before) + len(after)
+    return text + "\n[the diff was cut here]\n" * is_cut
+
+
+def _hunks(old: list[bytes], new: list[bytes], skipped: int) -> Iterator[bytes]:
+    def span(first: int, last: int) -> bytes:
+        return b"%d,%d" % (skipped + first + (last > first), last - first)
+
+    def marked(mark: bytes, lines: list[bytes]) -> Iterator[bytes]:
+        for line in lines:
+            yield mark + line + b"\n\\ No newline at end of file\n" * (not line.endswith(b"\n"))
+
+    for group in _Matcher(old, new).get_grouped_opcodes(_CONTEXT):
+        first, last = group[0], group[-1]
+        yield b"@@ -%s +%s @@\n" % (span(first[1], last[2]), span(first[3], last[4]))
+        for kind, old_from, old_to, new_from, new_to in group:
+            yield from marked(b" " if kind == "equal" else b"-", old[old_from:old_to])
+            if kind != "equal":
+                yield from marked(b"+", new[new_from:new_to])
+
+
+def _common_start(first: bytes, second: bytes) -> int:
+    size, limit = 0, min(len(first), len(second))
+    for step in (_PIECE, 1):
+        while size + step <= limit and first[size : size + step] == second[size : size + step]:
+            size += step
+    return size
+
+
+def _common_end(first: bytes, second: bytes) -> int:
+    size, limit = 0, min(len(first), len(second))
+    for step in (_PIECE, 1):
+        while size + step <= limit and (
+            first[-size - step : -size or None] == second[-size - step : -size or None]
+        ):
+            size += step
+    return size
