@@ -10,6 +10,7 @@ from stockade.broker.result import Denial, DenialKind, Evidence, Result, Status
 from stockade.policy import hosts, paths
 from stockade.policy.access import Widening, judge
 from stockade.policy.confinement import Confinement
+from stockade.policy.decision import Capability, Need, decide
 from stockade.policy.model import Policy
 from stockade.policy.profiles import Effect
 from stockade.policy.survey import Survey
@@ -63,11 +64,23 @@ class Reporter:
             first, more = result.denials[0], len(denials) - 1
             doing = {"read": "reading", "write": "writing", "network": "connecting to"}[first.kind]
             remedy = "it can be approved" if first.grantable else "no approval allows it"
+            if first.kind is DenialKind.NETWORK and not first.grantable:
+                remedy += self._about_connection(first.resource)
             result.status, result.reason = Status.BLOCKED, f"blocked_{first.kind}"
             result.message = (
                 f"The command failed after the sandbox stopped it from {doing} {first.resource!r}"
                 f"{f' (and {more} more)' if more else ''}; {remedy}."
             )
+
+    def _about_connection(self, resource: str) -> str:
+        if "/" in resource:  # a socket's path, or a credential route
+            return ""
+        decision = decide(self._policy, self._survey, Need(Capability.CONNECT, resource))
+        if decision.reason in ("denied_host", "ceiling"):
+            return f" ({decision.rule})"
+        if decision.reason == "local_address" and not resource.endswith(":53"):
+            return ", since only the policy's `hosts` can name a local address"
+        return ", since only programs that use the proxy in HTTPS_PROXY get out"
 
     def _is_half_done(self, result: Result) -> bool:
         """Git reports an error over a protected file, leaves it as it was, and exits with 0."""

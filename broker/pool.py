@@ -57,7 +57,7 @@ class Pool:
         while self._idle:
             berth = self._idle.pop()
             is_current = berth.confinement is confinement or berth.confinement == confinement
-            if is_current and berth.pipes.can_serve_again():
+            if is_current and berth.pipes.can_serve_again() and berth.door.is_intact:
                 return berth
             self._nursery.start_soon(berth.aclose)
         return None

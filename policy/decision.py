@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from stockade.policy import hosts, paths, routes, rules, shell
 from stockade.policy.access import Verdict, Widening, judge
 from stockade.policy.model import Policy
-from stockade.policy.profiles import TRAITS, Approval, Effect
+from stockade.policy.profiles import TRAITS, Approval, Effect, strictest
 from stockade.policy.rules import Words
 from stockade.policy.shell import Part
 from stockade.policy.survey import Survey
@@ -201,9 +201,11 @@ def _external(policy: Policy, need: Need) -> Verdict:
         for rule in policy.external
         if rule.name == need.variant and fnmatch.fnmatchcase(need.resource, rule.resource)
     ]
-    for route in policy.credentials if need.variant == routes.EFFECT and not matching else ():
-        if route.upstream == need.resource:
-            return Verdict(Effect(route.effect), "credential_route", f"credentials: {route.name}")
+    leading_there = [route for route in policy.credentials if route.upstream == need.resource]
+    if need.variant == routes.EFFECT and leading_there and not matching:
+        effect = strictest(*(Effect(route.effect) for route in leading_there))
+        names = ", ".join(route.name for route in leading_there)
+        return Verdict(effect, "credential_route", f"credentials: {names}")
     if not matching:
         return Verdict(Effect.ASK, "unknown_effect", "external: no rule")
     rule = max(matching, key=lambda rule: (rule.effect.strictness, rule.resource))

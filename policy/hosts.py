@@ -75,9 +75,23 @@ def is_public(address: Address) -> bool:
     )
 
 
+def is_on_own_network(address: Address) -> bool:
+    """Where people run their own services, unlike the link-local addresses of cloud metadata."""
+    own = ("127.0.0.0/8", "10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "::1")
+    return any(address in ipaddress.ip_network(text) for text in own)
+
+
 @functools.cache
 def _special_ranges() -> list[Range]:
     return [ipaddress.ip_network(text) for text in _NOT_PUBLIC]
+
+
+def _aliases(address: Address) -> list[Address]:
+    """The addresses at which a connection to this one can end up."""
+    plain = getattr(address, "ipv4_mapped", None) or address
+    if plain.is_unspecified:
+        return [address, plain, *map(ipaddress.ip_address, ("127.0.0.1", "::1"))]
+    return [address, plain]
 
 
 class HostRules:
@@ -100,16 +114,22 @@ class HostRules:
     def _add(self, rule: str) -> None:
         host, port = split_port(rule.strip())
         if "/" in host:
-            self.ranges.append((ipaddress.ip_network(host.strip("[]")), port, rule))
+            self._add_range(host.strip("[]"), port, rule)
             return
-        name = parse_host(host.removeprefix("*."))
+        name = "localhost" if host.lower() == "*.localhost" else parse_host(host.removeprefix("*."))
         if as_address(name) is None:
             key = f".{name}" if host.startswith("*.") else name
             self._names.setdefault(key, []).append((port, rule))
         elif host.startswith("*."):
             raise ValueError("an address has no subdomains")
         else:
-            self.ranges.append((ipaddress.ip_network(name), port, rule))
+            self._add_range(name, port, rule)
+
+    def _add_range(self, text: str, port: int | None, rule: str) -> None:
+        span = ipaddress.ip_network(text)
+        if self._denying and (mapped := getattr(span[0], "ipv4_mapped", None)):
+            span = ipaddress.IPv4Network((mapped, span.prefixlen - 96))
+        self.ranges.append((span, port, rule))
 
     def match(self, host: str, port: int) -> str | None:
         """The first, alphabetically, of the rules that cover a parsed host."""
@@ -123,8 +143,7 @@ class HostRules:
 
     def _holds(self, span: Range, address: Address) -> bool:
         if self._denying:
-            mapped = getattr(address, "ipv4_mapped", None)
-            return address in span or (mapped is not None and mapped in span)
+            return any(alias in span for alias in _aliases(address))
         if address not in span:
             return False
         # A range such as 0.0.0.0/0 does not name the local addresses that happen to lie in it.

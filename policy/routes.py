@@ -40,8 +40,14 @@ class Route(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True)
         return hosts.parse_endpoint(self._parts()[1])
 
     @property
+    def server_name(self) -> str:
+        """What its certificate must name. Only `localhost` differs from the parsed host."""
+        is_localhost = self._parts()[1].lower().startswith("localhost")
+        return "localhost" if is_localhost and self.endpoint[0] == "127.0.0.1" else self.endpoint[0]
+
+    @property
     def authority(self) -> str:
-        return hosts.endpoint(*self.endpoint).removesuffix(":443")
+        return hosts.endpoint(self.server_name, self.endpoint[1]).removesuffix(":443")
 
     @property
     def path(self) -> str:

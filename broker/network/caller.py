@@ -11,6 +11,7 @@ from stockade.broker.network.refusal import Refusal
 from stockade.broker.result import Denial, DenialKind, Evidence
 from stockade.policy import hosts
 from stockade.policy.decision import Capability, Need
+from stockade.policy.grants import Ticket
 from stockade.policy.profiles import Effect
 
 _MAX_NEEDS = 1000
@@ -35,6 +36,7 @@ class Caller:
         self._turns: dict[Need, trio.Lock] = {}
         self._refused: dict[tuple[Need, str], Refusal] = {}
         self._questions = 0
+        self._waiting: dict[Need, None] = {}
 
     def hand_over(self, errand: Errand) -> list[Denial]:
         """Serve a shell's next line, or the shell itself. Gives the denials until now."""
@@ -54,7 +56,8 @@ class Caller:
 
     def allows_anyone(self, need: Need) -> bool:
         """Whether the answer is the same for every command, and so needs no proof of who asks."""
-        return self._authority.decide(need).effect is Effect.ALLOW
+        anyone = Ticket("", self._errand.ticket.action, "")
+        return self._authority.decide(need, anyone).effect is Effect.ALLOW
 
     async def obtain(self, link: Link, need: Need) -> None:
         """Connections to one host take turns, so that one answer serves them all."""
@@ -70,12 +73,15 @@ class Caller:
                 self._deny(need.resource, grantable=True)
                 raise Refusal(403, f"One command may ask for at most {_MAX_QUESTIONS} hosts.")
             try:
+                self._waiting[need] = None
                 await self._authority.obtain(self._errand, [need])
             except Refused as refused:
                 result = refused.result
                 self._deny(need.resource, grantable=result.reason in wording.NOT_APPROVED)
                 self._refused[key] = Refusal(403, result.message, result.reason)
                 raise self._refused[key] from None
+            finally:
+                del self._waiting[need]
         link.needs.append(need)
         self._confirm(link)
 
@@ -91,8 +97,9 @@ class Caller:
         return [addresses[at] for at in allowed]
 
     def _deny(self, resource: str, *, grantable: bool) -> None:
-        if len(self.denials) < _MAX_NEEDS:
-            self.denials.append(Denial(DenialKind.NETWORK, resource, Evidence.OBSERVED, grantable))
+        denial = Denial(DenialKind.NETWORK, resource, Evidence.OBSERVED, grantable)
+        if len(self.denials) < _MAX_NEEDS and denial not in self.denials:
+            self.denials.append(denial)
 
     def _confirm(self, link: Link) -> None:
         try:
@@ -108,5 +115,9 @@ class Caller:
             self._confirm(link)
 
     def end(self) -> None:
+        """A command that gave up waiting for an answer was stopped by the sandbox too."""
+        for need in self._waiting:
+            if self._authority.decide(need, self._errand.ticket).effect is Effect.ASK:
+                self._deny(need.resource, grantable=True)
         for link in self._links:
             link.scope.cancel()

@@ -1,6 +1,9 @@
 """Opens connections that have been allowed. A name is resolved once, and what is dialled is the
 address that was checked."""
 
+import contextlib
+import functools
+import socket
 import ssl
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
@@ -19,17 +22,23 @@ Screen = Callable[[Sequence[str]], Sequence[str]]
 
 _CONNECT_SECONDS = 30
 _NEXT_ADDRESS_AFTER = 0.25
-
-
-async def system_resolver(host: str, port: int) -> list[str]:
-    found = await trio.socket.getaddrinfo(host, port, type=trio.socket.SOCK_STREAM)
-    return [str(entry[4][0]).partition("%")[0] for entry in found]
+_LOOKUPS_AT_ONCE = 32
+_GLANCE_SECONDS = 2
 
 
 class Dialler:
     def __init__(self, environ: Mapping[str, str], resolver: Resolver | None) -> None:
-        self._environ, self._resolve = environ, resolver or system_resolver
+        self._environ, self._resolve = environ, resolver or self._ask_the_system
         self._context: ssl.SSLContext | None = None
+        # Not Trio's own, or slow lookups would hold up every other use of a thread.
+        self._lookups = trio.CapacityLimiter(_LOOKUPS_AT_ONCE)
+
+    async def _ask_the_system(self, host: str, port: int) -> Sequence[str]:
+        look_up = functools.partial(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)
+        found = await trio.to_thread.run_sync(
+            look_up, abandon_on_cancel=True, limiter=self._lookups
+        )
+        return [str(entry[4][0]).partition("%")[0] for entry in found]
 
     async def open(
         self,
@@ -38,7 +47,7 @@ class Dialler:
         screen: Screen,
         *,
         is_plain_http: bool = False,
-        tls: bool = False,
+        tls_name: str | None = None,
     ) -> tuple[trio.abc.Stream, upstream.Proxy | None]:
         """The stream, and the upstream proxy if it is to that that plain HTTP is to be spoken."""
         target, stream = hosts.endpoint(host, port), None
@@ -48,15 +57,17 @@ class Dialler:
                 if proxy is None:
                     stream = await _first_to_answer(screen(await self._addresses(host, port)), port)
                 else:
+                    await self._screen_for_upstream(host, port, screen)
                     addresses = await self._addresses(proxy.host, proxy.port)
                     stream = await _first_to_answer(addresses, proxy.port)
                     stream = await self._secured(stream, proxy.host) if proxy.is_tls else stream
                     if not is_plain_http:
                         await upstream.tunnel(stream, proxy, target)
-                stream = await self._secured(stream, host) if tls else stream
+                stream = await self._secured(stream, tls_name) if tls_name else stream
         except BaseException as error:
             if stream:
                 await trio.aclose_forcefully(stream)
+            target += " (through the upstream proxy)" if proxy else ""
             if isinstance(error, trio.TooSlowError):
                 raise Refusal(504, f"{target} did not answer in time.") from None
             if isinstance(error, BROKEN):
@@ -65,6 +76,17 @@ class Dialler:
                 ) from None
             raise
         return stream, proxy if is_plain_http else None
+
+    async def _screen_for_upstream(self, host: str, port: int, screen: Screen) -> None:
+        """An upstream proxy picks the address itself, so all that are known here must pass. A
+        network with one often resolves no outside name, and then it alone can judge."""
+        addresses: list[str] = []
+        with trio.move_on_after(_GLANCE_SECONDS), contextlib.suppress(Refusal):
+            addresses = await self._addresses(host, port)
+        if not addresses and host.endswith(".localhost"):
+            addresses = ["127.0.0.1"]
+        for address in addresses:
+            screen([address])
 
     async def _addresses(self, host: str, port: int) -> list[str]:
         if hosts.as_address(host):

@@ -10,6 +10,7 @@ from stockade.broker.network.refusal import Refusal
 from stockade.broker.nurseries import unwrapped
 
 MAX_HEAD_BYTES = 64 << 10
+_HALF_CLOSED_SECONDS = 30.0
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -31,6 +32,13 @@ class Peer:
             self.http.receive_data(bytes(await self.stream.receive_some(1 << 16)))
         return event
 
+    async def has_left(self) -> bool:
+        """After a request, waits for the next sign of the peer. Safe to cancel."""
+        if self.http.trailing_data[0]:
+            return False
+        self.http.receive_data(data := bytes(await self.stream.receive_some(1 << 16)))
+        return not data
+
     async def send(self, *events: h11.Event) -> None:
         await self.stream.send_all(b"".join(self.http.send(event) or b"" for event in events))
 
@@ -43,6 +51,14 @@ class Redactor:
 
     def whole(self, data: bytes) -> bytes:
         return data.replace(self._secret, b"*" * len(self._secret)) if self._secret else data
+
+    def head(self, response: h11.Response) -> h11.Response:
+        encodings = {v.lower() for name, v in response.headers if name == b"content-encoding"}
+        if self._secret and encodings - {b"identity"}:
+            raise Refusal(502, "The answer is compressed, so it cannot be checked for the secret.")
+        headers = [(self.whole(name), self.whole(value)) for name, value in end_to_end(response)]
+        reason = self.whole(response.reason)
+        return h11.Response(status_code=response.status_code, headers=headers, reason=reason)
 
     def piece(self, data: bytes) -> bytes:
         """Holds back an end that could be the start of the secret."""
@@ -70,12 +86,13 @@ async def forward(
     client: Peer, stream: trio.abc.Stream, request: h11.Request, redactor: Redactor
 ) -> None:
     """The body goes up while the response comes down, since a server may answer early."""
-    server = Peer(stream, h11.CLIENT)
+    server, patience = Peer(stream, h11.CLIENT), relay.IDLE_SECONDS
 
     def keep_alive() -> None:
-        nursery.cancel_scope.deadline = trio.current_time() + relay.IDLE_SECONDS
+        nursery.cancel_scope.deadline = trio.current_time() + patience
 
     async def send_body() -> None:
+        nonlocal patience
         while True:
             event = await client.receive()
             keep_alive()
@@ -84,7 +101,11 @@ async def forward(
             except relay.BROKEN:
                 return
             if not isinstance(event, h11.Data):
-                return
+                break
+        # One that has hung up looks like one that has only finished sending.
+        if await client.has_left():
+            patience = min(patience, _HALF_CLOSED_SECONDS)
+            keep_alive()
 
     with unwrapped():
         async with trio.open_nursery() as nursery:
@@ -94,11 +115,7 @@ async def forward(
             while not isinstance(event := await _from_server(server), h11.EndOfMessage):
                 keep_alive()
                 if isinstance(event, h11.Response):
-                    headers = [(redactor.whole(n), redactor.whole(v)) for n, v in end_to_end(event)]
-                    reason = redactor.whole(event.reason)
-                    await client.send(
-                        h11.Response(status_code=event.status_code, headers=headers, reason=reason)
-                    )
+                    await client.send(redactor.head(event))
                 elif isinstance(event, h11.Data):
                     if data := redactor.piece(bytes(event.data)):
                         await client.send(h11.Data(data))

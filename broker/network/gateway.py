@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import os
+import resource
 import socket
+import sys
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING
 
@@ -18,6 +20,7 @@ from stockade.policy import hosts
 from stockade.policy.actions import External
 from stockade.policy.confinement import Confinement, Network
 from stockade.policy.decision import Capability, Need
+from stockade.policy.profiles import Effect
 
 if TYPE_CHECKING:
     from stockade.broker.network.dialler import Dialler, Resolver
@@ -38,6 +41,10 @@ class Listener:
         self._count = 0
         nursery.start_soon(self._accept)
 
+    @property
+    def is_closed(self) -> bool:
+        return self._scope.cancel_called
+
     def close(self) -> None:
         self._scope.cancel()
         self._socket.close()
@@ -57,10 +64,14 @@ class Listener:
         self._count += 1
         try:
             with client, contextlib.suppress(*BROKEN):
-                if self._count <= MAX_CONNECTIONS:
+                # Descriptors are handed out lowest first. The rest of the broker needs some too.
+                used = client.fileno() / resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+                if self._count <= MAX_CONNECTIONS and used < 0.6:
                     await self._handler(trio.SocketStream(client))
-                elif self._count <= MAX_CONNECTIONS * 5 // 4:
+                elif self._count <= MAX_CONNECTIONS * 5 // 4 and used < 0.8:
                     message = f"At most {MAX_CONNECTIONS} connections can be open at once."
+                    if self._count <= MAX_CONNECTIONS:
+                        message = "Too many connections are open for the broker's `ulimit -n`."
                     await Refusal(503, message).send(trio.SocketStream(client))
         except Exception:  # one client must not take the session down
             import logging
@@ -81,6 +92,12 @@ class Door:
         self.is_on_host = is_on_host
         self.errand: Errand | None = None
         self.caller: Caller | None = None
+        self.services: list[Listener] = []
+
+    @property
+    def is_intact(self) -> bool:
+        """False once a policy has closed a local service, even if a later one names it again."""
+        return not self.services or not any(service.is_closed for service in self.services)
 
     def close(self) -> None:
         self._ports.discard(self.listener.port)
@@ -137,7 +154,8 @@ class Gateway:
         self.ports.add(door.listener.port)
         try:
             for address, port in confinement.local_services if inside else ():
-                await self._serve_locally(backend, address, port)
+                if service := await self._serve_locally(backend, address, port):
+                    door.services.append(service)
         except BaseException:
             door.close()
             raise
@@ -172,14 +190,14 @@ class Gateway:
                 link,
                 door.token.encode(),
                 policy=lambda: self._authority.policy,
-                is_known=lambda: len(self._in_use) == 1 and not door.is_on_host,
+                is_known=len(self._in_use) == 1 and not door.is_on_host,
                 is_ours=is_ours,
                 dialler=self._dialler,
                 relay=self._relay,
                 environ=self._environ,
             ).serve()
 
-    async def _serve_locally(self, backend: Backend, address: str, port: int) -> None:
+    async def _serve_locally(self, backend: Backend, address: str, port: int) -> Listener | None:
         """Stand in for a service of the host's, for clients that know nothing of proxies."""
         key = backend.name, address, port
         if key not in self._services and (inside := await backend.socket(_family(address))):
@@ -188,6 +206,7 @@ class Gateway:
                 bound = _listening(inside, address, port)
                 self._services[key] = Listener(bound, self._forward_to_host, self._nursery)
                 self.ports.add(port)
+        return self._services.get(key)
 
     async def _forward_to_host(self, stream: trio.SocketStream) -> None:
         address, port = stream.socket.getsockname()[:2]
@@ -204,6 +223,8 @@ class Gateway:
         """None if the backend's loopback is the host's already."""
 
         async def forward(stream: trio.SocketStream) -> None:
+            if port in self.ports:  # the proxy is for commands alone
+                return
             for address in ("127.0.0.1", "::1"):
                 with contextlib.suppress(OSError, Unavailable):
                     inside = await backend.socket(_family(address))
@@ -223,17 +244,19 @@ class Gateway:
         for caller in (self._service_caller, *(door.caller for door in self._in_use)):
             if caller:
                 caller.recheck()
-        for key in [
-            k for k in self._services if k[1:] not in self._authority.policy.local_services
-        ]:
-            self.ports.discard(key[2])
-            self._services.pop(key).close()
+        for key in list(self._services):
+            need = Need(Capability.CONNECT, hosts.endpoint(*key[1:]))
+            is_named = key[1:] in self._authority.policy.local_services
+            if not is_named or self._authority.decide(need).effect is not Effect.ALLOW:
+                self.ports.discard(key[2])
+                self._services.pop(key).close()
 
 
 def _is_from_this_user(stream: trio.SocketStream) -> bool:
     """On the host's loopback, any user can connect."""
     ends = [
-        b":%04X" % name[1] for name in (stream.socket.getpeername(), stream.socket.getsockname())
+        b"%08X:%04X" % (int.from_bytes(socket.inet_aton(address), sys.byteorder), port)
+        for address, port in (stream.socket.getpeername(), stream.socket.getsockname())
     ]
     for table in ("tcp", "tcp6"):
         with contextlib.suppress(OSError), open(f"/proc/net/{table}", "rb") as file:

@@ -37,7 +37,7 @@ class Visit(Struct):
     link: Link
     token: bytes
     policy: Callable[[], Policy]
-    is_known: Callable[[], bool]
+    is_known: bool
     """Whether it can only be that command, so that it need not show the token."""
     is_ours: Callable[[], bool]
     """Whether it is at least one of the session's commands."""
@@ -61,7 +61,7 @@ class Visit(Struct):
         need = Need(Capability.CONNECT, hosts.endpoint(host, port))
         if not (
             hmac.compare_digest(password, self.token)
-            or self.is_known()
+            or self.is_known
             or (self.is_ours() and self.caller.allows_anyone(need))
         ):
             raise Refusal(407, f"{need.resource} takes the user and password in HTTPS_PROXY.")
@@ -178,7 +178,7 @@ class Visit(Struct):
         secret = credentials.secret_of(route, self.environ)
         onward = credentials.rewrite(request, url[3], route, secret)
         screen = functools.partial(self.caller.screen, self.link, port)
-        far, _ = await self.dialler.open(host, port, screen, tls=True)
+        far, _ = await self.dialler.open(host, port, screen, tls_name=route.server_name)
         try:
             await exchange.forward(client, far, onward, Redactor(secret))
         finally:

@@ -1,14 +1,17 @@
 """Copies bytes between two streams, in both directions."""
 
 import contextlib
-import os
+import socket
+from collections.abc import Callable, Iterator
 
 import trio
 
 IDLE_SECONDS = 3600.0
+_PARTING_SECONDS = 2.0
 
 # Shared by all of a session's tunnels: nothing waits between filling and emptying it.
-_SCRATCH_BYTES = 1 << 19
+_SCRATCH_BYTES = 1 << 18
+_TURN = 16  # how often one tunnel may fill it before the others get their turn
 
 BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError, OSError)
 
@@ -18,49 +21,64 @@ class Relay:
         self._scratch = memoryview(bytearray(_SCRATCH_BYTES))
 
     async def between(self, first: trio.abc.Stream, second: trio.abc.Stream) -> None:
-        """Until both have ended, either breaks, or nothing has passed for too long."""
-        async with trio.open_nursery() as nursery:
-            scope = nursery.cancel_scope
-            scope.deadline = trio.current_time() + IDLE_SECONDS
-            nursery.start_soon(self._copy, first, second, scope)
-            nursery.start_soon(self._copy, second, first, scope)
+        """Until both have ended, or nothing has passed for too long."""
+        patience = IDLE_SECONDS
 
-    async def _copy(
-        self, source: trio.abc.Stream, sink: trio.abc.Stream, scope: trio.CancelScope
-    ) -> None:
-        try:
-            while True:
+        def keep_alive() -> None:
+            nursery.cancel_scope.deadline = trio.current_time() + patience
+
+        async def copy(source: trio.abc.Stream, sink: trio.abc.Stream) -> None:
+            nonlocal patience
+            is_orderly = False
+            with contextlib.suppress(*BROKEN):
                 if isinstance(source, trio.SocketStream) and isinstance(sink, trio.SocketStream):
-                    rest = await self._pass_on(source.socket.fileno(), sink.socket.fileno())
+                    with _unwrapped(source) as reader, _unwrapped(sink) as writer:
+                        await self._pass_on(reader, writer, keep_alive)
                 else:
-                    rest = bytes(await source.receive_some()) or None
-                if rest is None:
-                    break
-                if rest:
-                    await sink.send_all(rest)
-                if (
-                    scope.deadline
-                    < (later := trio.current_time() + IDLE_SECONDS) - IDLE_SECONDS / 20
-                ):
-                    scope.deadline = later
+                    async for data in source:
+                        await sink.send_all(data)
+                        keep_alive()
+                is_orderly = isinstance(sink, trio.abc.HalfCloseableStream)
+            if not is_orderly:  # last words may still come the other way, such as why it hung up
+                patience = min(patience, _PARTING_SECONDS)
+                keep_alive()
             if isinstance(sink, trio.abc.HalfCloseableStream):
-                await sink.send_eof()
-        except BROKEN:
-            scope.cancel()
+                with contextlib.suppress(*BROKEN):
+                    await sink.send_eof()
 
-    async def _pass_on(self, source: int, sink: int) -> bytes | None:
-        """What the sink had no room for, or None at the end."""
-        await trio.lowlevel.wait_readable(source)
-        for _ in range(8):
-            try:
-                count = os.readv(source, [self._scratch])
-            except BlockingIOError:
-                break
-            if not count:
-                return None
-            sent = 0
+        async with trio.open_nursery() as nursery:
+            keep_alive()
+            nursery.start_soon(copy, first, second)
+            nursery.start_soon(copy, second, first)
+
+    async def _pass_on(
+        self, source: socket.socket, sink: socket.socket, keep_alive: Callable[[], None]
+    ) -> None:
+        """Only what the sink took is taken from the source, so a slow reader costs no memory."""
+        scratch = self._scratch
+        while True:
+            await trio.lowlevel.wait_readable(source)
+            count = sent = 0
             with contextlib.suppress(BlockingIOError):
-                sent = os.write(sink, self._scratch[:count])
+                for _ in range(_TURN):
+                    if not (count := source.recv_into(scratch, 0, socket.MSG_PEEK)):
+                        return
+                    sent = 0
+                    sent = sink.send(scratch[:count])
+                    source.recv_into(scratch, sent, socket.MSG_TRUNC)  # spares Linux the copying
+                    if sent < count:
+                        break
+            keep_alive()
             if sent < count:
-                return bytes(self._scratch[sent:count])
-        return b""
+                await trio.lowlevel.wait_writable(sink)
+
+
+@contextlib.contextmanager
+def _unwrapped(stream: trio.SocketStream) -> Iterator[socket.socket]:
+    """The same socket, with calls that don't go through the event loop."""
+    plain = socket.socket(fileno=stream.socket.fileno())
+    try:
+        plain.setblocking(False)
+        yield plain
+    finally:
+        plain.detach()

@@ -4,7 +4,6 @@ import base64
 import os
 import ssl
 import urllib.parse
-import urllib.request
 from collections.abc import Mapping
 
 import h11
@@ -31,15 +30,18 @@ def proxy_for(
         return environ.get(name) or environ.get(name.upper(), "")
 
     url = variable("http_proxy" if is_plain_http else "https_proxy") or variable("all_proxy")
-    address, bypass = hosts.as_address(host), {"no": variable("no_proxy")}
+    address, bypass = hosts.as_address(host), {"no": variable("no_proxy").replace("*.", ".")}
     if not url or (address and not hosts.is_public(address)):
         return None
-    if urllib.request.proxy_bypass_environment(hosts.endpoint(host, port), bypass):  # type: ignore[attr-defined]
+    from urllib import request
+
+    if request.proxy_bypass_environment(hosts.endpoint(host, port), bypass):  # type: ignore[attr-defined]
         return None
     try:
         parts = urllib.parse.urlsplit(url if "://" in url else f"http://{url}")
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise ValueError
+        hosts.parse_host(parts.hostname)
         is_tls = parts.scheme == "https"
         proxy = Proxy(parts.hostname, parts.port or (443 if is_tls else 80), is_tls, [])
     except ValueError:
@@ -72,5 +74,8 @@ def tls_context(environ: Mapping[str, str]) -> ssl.SSLContext:
     context = ssl.create_default_context()
     for bundle in dict.fromkeys(environ.get(name, "") for name in _BUNDLES):
         if os.path.isfile(bundle):
-            context.load_verify_locations(bundle)
+            try:
+                context.load_verify_locations(bundle)
+            except OSError as error:
+                raise Refusal(502, f"The CA bundle {bundle} cannot be used: {error}") from None
     return context
