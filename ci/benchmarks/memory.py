@@ -23,15 +23,15 @@ async def capture(bench: Bench) -> list[Row]:
 async def _growth_in_bytes(bench: Bench) -> int:
     async with bench.open_session(bench.new_workspace()) as session:
         require_ok(await session.run(TRUE))
-        before = _memory("VmRSS")
+        before = memory("VmRSS")
         result = await session.run(["head", "-c", str(OUTPUT_BYTES), "/dev/zero"])
-        peak = _memory("VmHWM")
+        peak = memory("VmHWM")
     require_ok(result)
     if not (result.stdout and result.truncated):
         raise CommandFailed("The output was not captured and truncated.")
     return peak - before
 
 
-def _memory(field: str) -> int:
+def memory(field: str) -> int:
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(f"{field}:"))
