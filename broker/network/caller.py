@@ -35,13 +35,15 @@ class Caller:
         self._links: set[Link] = set()
         self._turns: dict[Need, trio.Lock] = {}
         self._refused: dict[tuple[Need, str], Refusal] = {}
+        self._logged: set[tuple[Need, str]] = set()
         self._questions = 0
-        self._waiting: dict[Need, None] = {}
+        self._waiting: list[tuple[Need, Errand]] = []
 
     def hand_over(self, errand: Errand) -> list[Denial]:
         """Serve a shell's next line, or the shell itself. Gives the denials until now."""
+        self._deny_the_unanswered()
         denials, self.denials, self._errand = self.denials, [], errand
-        self._refused, self._turns, self._questions = {}, {}, 0
+        self._refused, self._turns, self._logged, self._questions = {}, {}, set(), 0
         self.recheck()
         return denials
 
@@ -72,16 +74,22 @@ class Caller:
             if effect is Effect.ASK and self._questions > _MAX_QUESTIONS:
                 self._deny(need.resource, grantable=True)
                 raise Refusal(403, f"One command may ask for at most {_MAX_QUESTIONS} hosts.")
+            errand = self._errand
+            self._waiting.append((need, errand))
             try:
-                self._waiting[need] = None
-                await self._authority.obtain(self._errand, [need])
+                # Once is enough, or a command could push all else out of the audit log.
+                if effect is not Effect.ALLOW or key not in self._logged:
+                    await self._authority.obtain(errand, [need])
+                    self._logged.add(key)
             except Refused as refused:
                 result = refused.result
-                self._deny(need.resource, grantable=result.reason in wording.NOT_APPROVED)
-                self._refused[key] = Refusal(403, result.message, result.reason)
-                raise self._refused[key] from None
+                refusal = Refusal(403, result.message, result.reason)
+                if errand is self._errand:  # and not a shell's earlier line
+                    self._deny(need.resource, grantable=result.reason in wording.NOT_APPROVED)
+                    self._refused[key] = refusal
+                raise refusal from None
             finally:
-                del self._waiting[need]
+                self._waiting.remove((need, errand))
         link.needs.append(need)
         self._confirm(link)
 
@@ -114,10 +122,14 @@ class Caller:
         for link in self._links:
             self._confirm(link)
 
-    def end(self) -> None:
+    def _deny_the_unanswered(self) -> None:
         """A command that gave up waiting for an answer was stopped by the sandbox too."""
-        for need in self._waiting:
-            if self._authority.decide(need, self._errand.ticket).effect is Effect.ASK:
+        for need, errand in self._waiting:
+            is_open = self._authority.decide(need, errand.ticket).effect is Effect.ASK
+            if is_open and errand is self._errand:
                 self._deny(need.resource, grantable=True)
+
+    def end(self) -> None:
+        self._deny_the_unanswered()
         for link in self._links:
             link.scope.cancel()

@@ -62,8 +62,10 @@ async def test_a_command_that_gives_up_waiting_is_blocked(open_session, client, 
 
     script = f"(waiting := dial()).send(head('CONNECT {server.at()}')); wait_for('asked'); exit(1)"
     async with open_session(reviewer=reviewer) as session:
-        result = await session.run(client(script))
-    assert (result.status, denials(result)) == ("blocked", [(server.at(), True)])
+        for runner in (session, await session.shell()):
+            (scratch.workspace / "asked").unlink(missing_ok=True)
+            result = await runner.run(client(script))
+            assert (result.status, denials(result)) == ("blocked", [(server.at(), True)])
 
 
 async def test_a_command_cannot_ask_without_end(speak):
@@ -208,3 +210,11 @@ async def test_a_child_has_only_the_hosts_that_both_list_and_no_grants(open_sess
         assert await reached(session) == ["ok.test", "other.test", "granted.test"]
         async with session.child(hosts=server.rules("ok.test", "no.test")) as child:
             assert await reached(child) == ["ok.test"]
+
+
+async def test_each_line_of_a_shell_has_its_own_grants_and_denials(open_session, server):
+    async with open_session(hosts=server.rules(), reviewer=Scripted(False, True)) as session:
+        shell = await session.shell()
+        results = [await shell.run(line) for line in (*[curl(server.url())] * 3, "true")]
+    assert [result.status for result in results] == ["blocked", "ok", "blocked", "ok"]
+    assert [len(result.denials) for result in results] == [1, 0, 1, 0]

@@ -151,7 +151,9 @@ async def test_connections_leave_the_broker_descriptors_to_work_with(open_sessio
     assert result.stdout.startswith("503") and "ulimit" in result.stdout, result
 
 
-async def test_connections_end_with_their_command(open_session, client, server):
+async def test_connections_are_logged_once_and_end_with_their_command(
+    open_session, client, scratch, server
+):
     def to_the_server():
         return [c for c in psutil.Process().net_connections() if c.raddr[1:] == (server.port,)]
 
@@ -167,3 +169,5 @@ async def test_connections_end_with_their_command(open_session, client, server):
         assert await eventually(lambda: not to_the_server(), limit=10)
     release.set()
     assert server.connections == 50
+    log = "".join(file.read_text() for file in (scratch.xdg / "state").rglob("*.jsonl"))
+    assert log.count(f"hosts: {server.at()}") == 1
