@@ -16,7 +16,7 @@ def apply(content: bytes, replacement: Replacement, label: str) -> bytes:
     those of the place where it goes."""
     old, new = (t.encode(errors="surrogateescape") for t in (replacement.old, replacement.new))
     is_exact = b"\r" in old
-    plain = content if is_exact else content.replace(b"\r\n", b"\n")
+    plain = content if is_exact or b"\r" not in content else content.replace(b"\r\n", b"\n")
     if (found := plain.find(old)) < 0:
         raise Failure("no_match", f"has 0 matches of {label}; {_advice(plain, old)}")
     if not replacement.replace_all and plain.find(old, found + 1) >= 0:
@@ -24,9 +24,9 @@ def apply(content: bytes, replacement: Replacement, label: str) -> bytes:
 
     def advance(at: int, count: int) -> int:
         """Where `content` stands after `count` more bytes of `plain`."""
-        while count:
-            at, count = at + count, 0 if is_exact else content.count(b"\r\n", at, at + count + 1)
-        return at
+        while count and plain is not content:
+            at, count = at + count, content.count(b"\r\n", at, at + count + 1)
+        return at + count
 
     with_lf = new.replace(b"\r\n", b"\n")
     with_crlf, last_end = with_lf.replace(b"\n", b"\r\n"), content.rfind(b"\n")
@@ -65,6 +65,8 @@ def _advice(content: bytes, old: bytes) -> str:
         return "it is binary or UTF-16, and `old` is matched as UTF-8"
     if "\ufffd".encode() in old:
         return "U+FFFD stands for a byte that is not UTF-8, so match the text on one side of it"
+    if b"\n" in old and b"\r" in content and b"\n" not in content:
+        return "its lines end with a carriage return alone, so write that in `old`"
     if not line or (at := content.find(line)) < 0:
         return "read the file again"
     number = content.count(b"\n", 0, at) + 1

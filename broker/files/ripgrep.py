@@ -25,7 +25,6 @@ _MAX_MESSAGE_BYTES = 1 << 20
 _OPTIONS = (
     *("--json", "--no-config", "--no-messages", "--crlf", "--hidden", "--glob=!.git"),
     *("--no-require-git", "--no-ignore-global", "--no-ignore-dot", "--no-ignore-exclude"),
-    f"--max-filesize={searching.MAX_FILE_BYTES}",
 )
 
 
@@ -134,6 +133,8 @@ class _Collector:
         try:
             status = os.lstat(place.real)
         except OSError:
+            return
+        if status.st_size > searching.MAX_FILE_BYTES:  # --max-filesize would stat every file
             return
         if self._wanted(relative) and self._view.may_read(place, Widening(), status):
             shown, context = self._view.shown(place), self._action.context

@@ -57,6 +57,47 @@ async def search(bench: Bench) -> list[Row]:
         )
 
 
+@measurement
+async def file_stalls(bench: Bench) -> list[Row]:
+    """The longest that the Trio loop waits during an action on 15 MB or on 5,000 files."""
+    workspace = bench.new_workspace()
+    for folder, file in itertools.product(range(50), range(100)):
+        (workspace / f"tree/{folder}").mkdir(parents=True, exist_ok=True)
+        (workspace / f"tree/{folder}/{file}.py").write_text(_SOURCE)
+    actions = [
+        stockade.Write("large", _SOURCE * 7000 + "needle\n"),
+        stockade.Read("large", offset=600_000),
+        stockade.Edit("large", "needle", "thread"),
+        stockade.List("tree", depth=2, limit=10_000),
+        stockade.Search("function7", "tree", limit=10_000),
+        stockade.Copy("tree", "copy"),
+        stockade.Move("copy", "moved"),
+        stockade.Delete("moved", recursive=True),
+    ]
+
+    async def tick(gaps: list[float]) -> None:
+        while True:
+            started = perf_counter()
+            await trio.sleep(0.001)
+            gaps.append(perf_counter() - started)
+
+    rows = []
+    async with stockade.open_session(
+        workspace, backend=bench.backend, delete_folders="allow"
+    ) as session:
+        require_ok(await session.perform(stockade.Search("imports", glob="none")))
+        for action in actions:
+            gaps: list[float] = []
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(tick, gaps)
+                await trio.sleep(0.005)
+                require_ok(await session.perform(action))
+                await trio.sleep(0.005)
+                nursery.cancel_scope.cancel()
+            rows.append(Row(type(action).__name__, max(gaps) * 1000, "ms", target=50))
+    return rows
+
+
 def _performed(session: "stockade.Session", action: "stockade.Read | stockade.Search") -> Attempt:
     async def attempt() -> float:
         started = perf_counter()

@@ -43,6 +43,7 @@ async def test_new_text_takes_the_line_ends_of_its_place(ws, perform, before, ol
         (b"a\n", "b", "0 matches"),
         (b"x\n\ta\n\tb\n", "  a\n  b", "first line is at line 2"),
         (b"a\r\nb\r\na a\r\n", "a", "3 matches of `old`, at lines 1, 3, 3;"),
+        (b"a\rb\r", "a\nb", "carriage return"),
         (b"aaa", "aa", "2 matches"),
         (b"a\n" * 50, "a", "50 matches"),
         ("text".encode("utf-16"), "text", "UTF-16"),

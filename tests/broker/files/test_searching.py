@@ -13,6 +13,7 @@ FILES = {
     "crlf.txt": b"\xef\xbb\xbfneedle\r\ncaf\xc3\xa9\r\n",
     "legacy.txt": b"needle \xe9\n",
     "wide.txt": "needle\n".encode("utf-16"),
+    "large": b"needle\n" + (b"-" * 1023 + b"\n") * (searching.MAX_FILE_BYTES >> 10),
     "binary": b"needle\n\0",
     **dict.fromkeys(["x.log", "kept.log", "top.txt", "#draft", ".git/x", "build/out"], b"needle\n"),
     **dict.fromkeys(["src/top.txt", "src/local", "src/gen/a.c", "src/lib/y.log"], b"needle\n"),
