@@ -108,6 +108,9 @@ def build(top: paths.Trail, stack: Stack, host: Host) -> Policy:
         limits=limits.capped(limits.resolve(settings.limits), *(s.limits for s in limiting)),
         observe=settings.observe is not False or any(s.observe for s in limiting),
         require=tuple(sorted(set(gathered("require")))),
+        local_servers=bool(settings.local_servers)
+        and all(s.local_servers is not False for s in limiting)
+        and all(ceiling.hosts is None for ceiling in ceilings),
         ceilings=tuple(ceilings),
     )
     policy.allowed_hosts, policy.denied_hosts  # noqa: B018  (a wrong rule is an error now)

@@ -57,4 +57,5 @@ def narrowed(
         limits=limits.capped(parent.limits, settings.limits),
         observe=parent.observe if settings.observe is None else settings.observe,
         require=parent.require + own.require,
+        local_servers=parent.local_servers and settings.local_servers is not False,
     )

@@ -51,6 +51,9 @@ class Confinement(Struct, frozen=True, cache_hash=True, kw_only=True):
     """Names that do not exist and should not be created. The broker quarantines any that is."""
     reserved_patterns: tuple[str, ...] = ()
     """The same as regular expressions over whole paths. What matches today is listed above."""
+    globs: tuple[tuple[str, str, Access], ...] = ()
+    """For a backend that matches names as they are used: a folder, a glob beneath it, and the most
+    that may be done with a match. What matches today is listed above."""
     links: tuple[tuple[str, str], ...] = ()
     """Links outside the roots, with their targets, through which roots can be named."""
     private: PrivateFolders | None = None
@@ -59,6 +62,8 @@ class Confinement(Struct, frozen=True, cache_hash=True, kw_only=True):
     local_services: tuple[tuple[str, int], ...] = ()
     """Addresses and ports on the host's loopback. Where the session has a loopback of its own, the
     broker stands in for them there."""
+    local_servers: bool = False
+    """Whether commands may listen on the loopback, and reach all of it, where it is the host's."""
     environment: tuple[tuple[str, str], ...] = ()
     limits: Limits = Limits()
     observe: bool = True
@@ -91,6 +96,7 @@ class Confinement(Struct, frozen=True, cache_hash=True, kw_only=True):
             or not {*self.require} >= {*other.require}
             or not dict(self.environment).keys() <= dict(other.environment).keys()
             or (self.network is Network.OPEN and other.network is not Network.OPEN)
+            or (self.local_servers and not other.local_servers)
             or self.limits.exceed(other.limits)
         )
 
@@ -139,16 +145,25 @@ def compile_policy(
         pinned=tuple(pinned),
         reserved=tuple(reserved),
         reserved_patterns=tuple(p.regex.pattern for p in policy.deny + policy.read_only if p.glob),
+        globs=_globs(policy, widening),
         links=tuple(link for link in policy.links if not paths.nearest(link[0], changes)),
         private=private,
         network=Network.OPEN if policy.has_open_network else Network.PRIVATE,
         local_services=tuple(s for s in policy.local_services if _may_reach(policy, survey, *s)),
+        local_servers=policy.local_servers and not policy.denied_hosts.covers_any_loopback(),
         environment=_environment(policy, private),
         limits=policy.limits,
         observe=policy.observe,
         require=policy.require,
         stamp=survey.stamp,
     )
+
+
+def _globs(policy: Policy, widening: Widening) -> tuple[tuple[str, str, Access], ...]:
+    granted = widening.read | widening.write
+    hide = [p for p in policy.hide if not any(map(p.covers, granted))]
+    groups = ((policy.read_only, Access.READ), ((*hide, *policy.deny), Access.NONE))
+    return tuple((p.base, p.glob, most) for group, most in groups for p in group if p.glob)
 
 
 def _may_reach(policy: Policy, survey: Survey, address: str, port: int) -> bool:

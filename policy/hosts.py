@@ -141,6 +141,12 @@ class HostRules:
         usual = self._denying or port in WEB_PORTS
         return min((rule for p, rule in found if p == port or (p is None and usual)), default=None)
 
+    def covers_any_loopback(self) -> bool:
+        loopback = [ipaddress.ip_network(text) for text in ("127.0.0.0/8", "::1")]
+        return any(name.rpartition(".")[2] == "localhost" for name in self._names) or any(
+            span.overlaps(own) for span, _, _ in self.ranges for own in loopback
+        )
+
     def _holds(self, span: Range, address: Address) -> bool:
         if self._denying:
             return any(alias in span for alias in _aliases(address))

@@ -13,7 +13,7 @@ from stockade.policy.profiles import Effect, Profile, narrowest
 from stockade.policy.settings import Settings, given, merge
 
 _BUILT_IN = frozenset(map(str, Profile))
-_GRANTING = ("read", "write", "hosts", "env", "credentials")
+_GRANTING = ("read", "write", "hosts", "env", "credentials", "local_servers")
 _RESTRICTING = ("read_only", "hide", "deny", "deny_hosts", "require")
 
 

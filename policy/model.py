@@ -58,6 +58,8 @@ class Policy(Struct, frozen=True, kw_only=True, dict=True):
     limits: Limits
     observe: bool
     require: tuple[str, ...]
+    local_servers: bool = False
+    """Whether commands may have all of the loopback, even where that is the host's."""
     ceilings: tuple[Ceiling, ...] = ()
     parent: "Policy | None" = None
     """Whose consent is needed too. Its roots are already accounted for in this one's."""

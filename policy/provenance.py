@@ -34,7 +34,14 @@ def rows(policy: Policy, stack: Stack, host: Host) -> Iterator[tuple[str, object
 
     yield "workspace", policy.workspace, "--cwd or the current folder"
     yield "profile", policy.profile, f"profile {stack.name}"
-    for key in ("approval", "approval_timeout", "outside", "delete_folders", "observe"):
+    for key in (
+        "approval",
+        "approval_timeout",
+        "outside",
+        "delete_folders",
+        "observe",
+        "local_servers",
+    ):
         yield key, getattr(policy, key), source_of(key, getattr(policy, key))
     for key in ("read", "write", "read_only", "hide", "deny", "hosts", "deny_hosts", "require"):
         yield from ((key, str(value), source_of(key, value)) for value in getattr(policy, key))

@@ -73,6 +73,7 @@ class Settings(Strict, frozen=True):
     deny: Texts | None = None
     hosts: Texts | None = None
     deny_hosts: Texts | None = None
+    local_servers: bool | None = None
     env: Texts | None = None
     commands: Annotated[tuple[CommandRule, ...], Meta(max_length=100_000)] | None = None
     external: Annotated[tuple[ExternalRule, ...], Meta(max_length=10_000)] | None = None
