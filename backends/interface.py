@@ -18,6 +18,13 @@ class Unavailable(Exception):
         self.cause, self.remedy = cause, remedy
 
 
+class OtherSystem(Unavailable):
+    """The backend is for another operating system, so any other refusal says more."""
+
+    def __init__(self, system: str) -> None:
+        super().__init__(f"this is not {system}", "use another backend")
+
+
 class SandboxLost(Exception):
     """The sandbox died under its command, which is dead too."""
 
@@ -79,6 +86,8 @@ class Call(StrEnum):
     CONNECT = "connect"
     CONNECT_PATH = "connect_path"
     BIND = "bind"
+    REFUSED_BIND = "refused_bind"
+    """For want of `local_servers`."""
 
 
 class Trace(Struct):

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import stat
+import sys
 from collections import defaultdict
 from collections.abc import Container, Iterable
 
@@ -58,7 +59,7 @@ def _count(root: int, members: list[psutil.Process], memory_limit: int) -> Count
         with contextlib.suppress(*_GONE), member.oneshot():
             count.cpu += sum(member.cpu_times()[:4])
             count.memory += member.memory_info().rss
-            if psutil.LINUX:
+            if sys.platform == "linux":
                 count.written += member.io_counters().write_chars
     if count.memory > memory_limit:  # pages that several of them share were counted for each
         count.memory = sum(map(_share_of_memory, members))

@@ -3,6 +3,7 @@
 import os
 import re
 import stat
+import sys
 from collections.abc import Iterator
 
 from stockade.backends.interface import Call, Trace
@@ -34,6 +35,11 @@ _COMPLAINT = (
 )
 _OF_WRITING = r"(?i)read-only file|resource busy|EROFS|could not write|cannot (create|touch|move)"
 
+_NO_SERVERS = (
+    "The sandbox stopped the command from listening on a port, as the loopback here is the host's; "
+    "`local_servers = true` in the policy allows it."
+)
+
 
 class Reporter:
     """For one command that has ended."""
@@ -59,6 +65,8 @@ class Reporter:
         for denial in filter(None, found):
             denials.setdefault(denial.resource, denial)
         result.denials = list(denials.values())[:_MAX_DENIALS]
+        if any(call is Call.REFUSED_BIND for call, _ in trace.attempts):
+            result.notices = [*result.notices, _NO_SERVERS]
         has_failed = result.status is Status.FAILED and result.reason != "sandbox_lost"
         if result.denials and (has_failed or self._is_half_done(result)):
             first, more = result.denials[0], len(denials) - 1
@@ -92,7 +100,7 @@ class Reporter:
         )
 
     def _observed(self, call: Call, target: str) -> Denial | None:
-        if call is Call.BIND:
+        if call in (Call.BIND, Call.REFUSED_BIND):
             return None
         if call is Call.CONNECT:
             return self._connection(target)
@@ -160,7 +168,11 @@ class Reporter:
                 ):
                     yield self._denial(DenialKind.WRITE, path, Evidence.INFERRED)
                 elif exists:
-                    yield self._denial(DenialKind.READ, path, Evidence.INFERRED)
+                    denial = self._denial(DenialKind.READ, path, Evidence.INFERRED)
+                    # Seatbelt's error is the same for both.
+                    if not denial and writes_too and re.search(_as_refused(name), line):
+                        denial = self._denial(DenialKind.WRITE, path, Evidence.INFERRED)
+                    yield denial
 
     def _is_visible(self, path: str) -> bool:
         """Whether the command has its own of it, or sees it as a mere parent of a root."""
@@ -175,6 +187,11 @@ class Reporter:
             return os.path.lexists(private.tmp + path.removeprefix("/tmp"))
         roots = (*self._confinement.readable, *self._confinement.writable)
         return any(root != path and paths.within(root, path) for root in roots)
+
+
+def _as_refused(name: str) -> str:
+    quoted = rf"['\"]?{re.escape(name)}['\"]?"
+    return rf"(?i){quoted}: operation not permitted|operation not permitted: {quoted}"
 
 
 def _names_in(line: str) -> list[str]:
@@ -193,6 +210,8 @@ def _is_kind(path: str, kind: int) -> bool:
 
 def _host_listens_on(port: int) -> bool:
     """From the kernel's tables. Nothing is dialled to find out."""
+    if sys.platform == "darwin":  # it has none, and refuses the call whether or not one does
+        return True
     listening, bound = b"0A", b"07"
     for table, state in (("tcp", listening), ("tcp6", listening), ("udp", bound), ("udp6", bound)):
         try:

@@ -7,7 +7,7 @@ import trio
 from msgspec import Struct
 
 from stockade.backends import registry
-from stockade.backends.interface import Backend, Protection, Sandbox, Site, Unavailable
+from stockade.backends.interface import Backend, OtherSystem, Protection, Sandbox, Site, Unavailable
 from stockade.broker.network import variables
 from stockade.broker.network.gateway import Door, Gateway
 from stockade.broker.pipes import Pipes
@@ -85,7 +85,7 @@ class Pool:
                     self._chosen = name
                     return berth
         causes = "; ".join(f"{name}: {refusal.cause}" for name, refusal in refusals.items())
-        remedy = next(iter(refusals.values())).remedy
+        remedy = min(refusals.values(), key=lambda each: isinstance(each, OtherSystem)).remedy
         raise Unavailable(f"no backend can enforce this policy ({causes})", remedy)
 
     async def _open(self, backend: Backend, confinement: Confinement) -> Berth:

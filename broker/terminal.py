@@ -1,7 +1,9 @@
 """The reviewer that asks the person at the terminal."""
 
 import os
+import select
 import shlex
+import sys
 import termios
 import tty
 from collections.abc import Iterator
@@ -72,13 +74,22 @@ def _question(request: Request) -> Iterator[str]:
     yield "Allow? [y] once  [s] for this session  [n] no "
 
 
+async def _wait_for_key(terminal: int) -> None:
+    if sys.platform == "darwin":  # kqueue cannot watch /dev/tty
+        while not select.select([terminal], [], [], 0)[0]:
+            await trio.sleep(0.02)
+        await trio.lowlevel.checkpoint()
+    else:
+        await trio.lowlevel.wait_readable(terminal)
+
+
 async def _ask(terminal: int, request: Request) -> Answer:
     text = "\x1b[0m\r\n" + "\r\n".join(map(printable, _question(request)))
     os.write(terminal, text.encode())
     verdict = "withdrawn"
     try:
         while True:
-            await trio.lowlevel.wait_readable(terminal)
+            await _wait_for_key(terminal)
             # All that has come, so that a key sent as several bytes, or a paste, is no answer.
             if answer := _ANSWERS.get(os.read(terminal, 1024).rstrip(b"\r\n")):
                 verdict = f"allowed {answer.scope}" if answer.approved else "denied"

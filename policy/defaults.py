@@ -12,6 +12,9 @@ SYSTEM_ROOTS = (
     *("/System/Library", "/System/Cryptexes", "/Library/Apple", "/Library/Developer"),
     *("/Library/Frameworks", "/Library/Java", "/Applications/Xcode.app"),
     *("/private/var/db/timezone", "/private/var/db/dyld", "/private/var/select"),
+    *("/System/Volumes/Preboot/Cryptexes", "/System/iOSSupport", "/private/var/db/oah"),
+    # How the stubs for git and cc find Xcode, and learn that its licence was accepted.
+    *("/private/var/db/xcode_select_link", "/Library/Preferences/com.apple.dt.Xcode.plist"),
 )
 
 # Only the part of each tool's folder that holds programs, where it keeps tokens beside them.

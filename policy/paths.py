@@ -3,12 +3,14 @@
 import errno
 import os
 import stat
+import sys
 from collections.abc import Callable, Container, Iterator
 
 from msgspec import Struct
 
-SHADOWED = ("/tmp", "/dev/shm")
-"""A session has its own of these, so a root above one does not reach into the host's."""
+SHADOWED: tuple[str, ...] = () if sys.platform == "darwin" else ("/tmp", "/dev/shm")
+"""A session has its own of these, so a root above one does not reach into the host's. On macOS a
+path cannot be made to lead elsewhere, and only TMPDIR names the session's folder."""
 
 EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO)
 """Errors that say nothing of the path, and so must not be read as "nothing there"."""

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 import trio
 
 from stockade.backends import interpreter
-from stockade.backends.interface import Protection, Sandbox, Site, Unavailable
+from stockade.backends.interface import OtherSystem, Protection, Sandbox, Site, Unavailable
 from stockade.backends.linux import cgroups
 from stockade.policy.confinement import Confinement, Network
 
@@ -71,7 +71,7 @@ class LinuxBackend:
 
     def __init__(self, site: Site) -> None:
         if sys.platform != "linux":
-            raise Unavailable("this is not Linux", "use another backend")
+            raise OtherSystem("Linux")
         self._site = site
         self._keepers: dict[Network, Keeper] = {}
         with contextlib.suppress(OSError):  # `open` tries again, and reports it

@@ -4,10 +4,15 @@ import gc
 import os
 import sys
 
+import stockade
+
 REFUSED = 125
 
 
 def main() -> None:
+    if refusal := stockade._refusal_of_system():
+        print(f"stockade: {refusal}", file=sys.stderr)
+        sys.exit(REFUSED)
     # Most of a short run is spent importing, in which the collector has nothing to find.
     gc.disable()
     for standard in range(3):  # or the next descriptor opened would be taken for one of them

@@ -95,7 +95,8 @@ async def _relay_input(process: Process, keyboard: trio.Lock) -> None:
     """Stdin is shared with the caller, so it is not made non-blocking."""
     with contextlib.suppress(OSError):
         while True:
-            with contextlib.suppress(PermissionError):  # a regular file, which is always ready
+            # A regular file is always ready. Epoll refuses it, and kqueue is silent at its end.
+            if not select.select([0], [], [], 0)[0]:
                 await trio.lowlevel.wait_readable(0)
             if keyboard.locked():  # the key is an answer to a request
                 async with keyboard:

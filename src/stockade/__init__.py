@@ -71,11 +71,25 @@ _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 
 __all__ = sorted(_HOMES)
 
+
+def _refusal_of_system() -> str | None:
+    import sys
+
+    if sys.platform in ("linux", "darwin"):
+        return None
+    return (
+        f"Stockade has no sandbox for this system ({sys.platform}), so it runs nothing; "
+        "use Linux or macOS, or WSL 2 on Windows."
+    )
+
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'stockade' has no attribute {name!r}")
+        if refusal := _refusal_of_system():
+            raise ImportError(refusal)
         value = getattr(__import__(f"stockade.{_HOMES[name]}", fromlist=[name]), name)
         globals()[name] = value
         return value
