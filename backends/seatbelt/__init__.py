@@ -1,0 +1,1 @@
+"""The `seatbelt` backend, for macOS."""

@@ -1,0 +1,179 @@
+"""The broker's end of one sandbox: a profile, and the keeper that runs commands under it."""
+
+import contextlib
+import os
+import select
+import socket
+import subprocess
+
+import psutil
+import trio
+
+from stockade.backends import interpreter
+from stockade.backends.interface import Command, Exit, SandboxLost, Trace, Unavailable
+from stockade.backends.seatbelt import launch, macos, profile, spelling, wire
+from stockade.backends.seatbelt.denials import Log
+from stockade.backends.seatbelt.tree import Tree
+from stockade.policy.confinement import Confinement
+
+_MAIN = "stockade.backends.seatbelt.keeper:main"
+_PATIENCE = 30  # seconds, for a step that takes milliseconds
+_LOG_DELAY = 0.15  # how long a failed command's result waits for its denials
+
+
+class SeatbeltSandbox:
+    def __init__(self, confinement: Confinement, proxy_port: int, lifeline: int) -> None:
+        self._confinement = spelling.respelled(confinement)
+        self._profile = profile.generate(self._confinement, proxy_port)
+        self._variables = launch.variables(confinement)
+        self._mark = f"stockade.{os.urandom(12).hex()}"
+        try:
+            self.tree = Tree(macos.LIBRARY, self._mark)
+        except (OSError, AttributeError) as error:
+            cause = f"this macOS cannot say which processes are in a sandbox ({error})"
+            raise Unavailable(cause, "use the docker backend") from None
+        self._count = 0
+        self._trace = Trace()
+        self._exit: Exit | None = None
+        self._exceeded: str | None = None
+        self._log_deadline = 0.0
+        self._in_flight: list[int] = []
+        self._is_lost = self._is_closed = False
+        self._closing = trio.Lock()
+        self._channel, theirs = socket.socketpair()
+        with theirs, contextlib.ExitStack() as undo:
+            undo.enter_context(self._channel).settimeout(_PATIENCE)
+            self._keeper = subprocess.Popen(
+                interpreter.command(
+                    _MAIN, theirs.fileno(), macos.LIBRARY, self._mark, needs=(psutil,)
+                ),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                env={},
+                pass_fds=(theirs.fileno(), lifeline),
+                start_new_session=True,
+            )
+            undo.callback(self._keeper.wait)
+            undo.callback(self._keeper.kill)
+            self._log = Log(self._mark) if confinement.observe else None
+            undo.pop_all()
+        self.pid = self._keeper.pid
+        self._poll = select.poll()
+        self._poll.register(self._channel, select.POLLIN)
+
+    def start(self, command: Command) -> None:
+        self._count += 1
+        self._trace, self._exit, tag = Trace(), None, f"{self._mark}-{self._count}"
+        if self._log:
+            self._log.begin(tag, self._trace.attempts)
+        terminal = os.ttyname(command.stdout) if command.terminal else os.devnull
+        parameters = {profile.MARK: self._mark, profile.TAG: tag, profile.TERMINAL: terminal}
+        env = self._variables | dict(command.env)
+        words, packed = launch.arguments(self._profile, parameters, command.argv, env)
+        limits = self._confinement.limits
+        names = ("cpu", "memory", "processes", "file_size")
+        order = {
+            "argv": [os.fsencode(macos.SANDBOX_EXEC), *words],
+            "env": packed,
+            "cwd": os.fsencode(command.cwd),
+            "terminal": command.terminal,
+            "limits": {name: value for name in names if (value := getattr(limits, name))},
+            "program": os.fsencode(command.argv[0]),
+            "path": os.fsencode(env.get("PATH", os.defpath)),
+        }
+        # On macOS a descriptor can be lost on its way if the sender closes it meanwhile.
+        self._in_flight += [] if command.stdin is None else [os.dup(command.stdin)]
+        try:
+            descriptors = [command.stdout, command.stderr, *self._in_flight]
+            wire.send(self._channel, (wire.RUN, order), descriptors)
+        except (ConnectionError, TimeoutError):
+            raise SandboxLost from None
+
+    async def wait(self) -> Exit:
+        async with trio.open_nursery() as nursery:
+            if self._log:
+                nursery.start_soon(self._log.follow)
+            while self._exit is None and not self._is_lost:
+                with contextlib.suppress(trio.ClosedResourceError):
+                    await trio.lowlevel.wait_readable(self._channel)
+                self._receive()
+            if self._log and self._log.is_open:
+                await trio.sleep_until(self._log_deadline)
+            nursery.cancel_scope.cancel()
+        if self._exit is None:
+            raise SandboxLost
+        return self._exit
+
+    def poll(self, seconds: float) -> Exit | None:
+        return None  # compiling the profile alone takes longer
+
+    def _receive(self) -> None:
+        if self._is_lost or not self._poll.poll(0):
+            return
+        try:
+            (kind, *fields), _ = wire.receive(self._channel)
+        except (EOFError, OSError):
+            self._is_lost = True
+            return
+        self._release_descriptors()
+        if kind == wire.EXITED:
+            self._exit, self._exceeded = Exit(*fields[0]), fields[1]
+            has_failed = os.WIFEXITED(self._exit.status) and self._exit.status != 0
+            self._log_deadline = trio.current_time() + _LOG_DELAY * has_failed
+
+    def _release_descriptors(self) -> None:
+        while self._in_flight:
+            os.close(self._in_flight.pop())
+
+    def signal(self, number: int, *, everyone: bool = False) -> None:
+        with contextlib.suppress(OSError):  # it is dead already, which `wait` reports
+            wire.send(self._channel, (wire.SIGNAL, int(number), everyone), [])
+
+    def trace(self) -> Trace:
+        if self._log:
+            self._log.read()
+        return self._trace
+
+    def forget_attempts(self) -> None:
+        self.trace().attempts.clear()
+
+    def exceeded(self) -> str | None:
+        return self._exceeded
+
+    def open_terminal(self) -> tuple[int, int]:
+        return os.openpty()
+
+    async def tighten(self, confinement: Confinement) -> None:
+        """Rules go by path, so they outlast the file that they were made for."""
+        if path := profile.left_open(self._confinement, spelling.respelled(confinement)):
+            cause = f"{path!r} has become protected, and a running Seatbelt profile cannot change"
+            raise Unavailable(cause, "run it again")
+
+    async def aclose(self) -> None:
+        with trio.CancelScope(shield=True):
+            async with self._closing:
+                if not self._is_closed:
+                    self._is_closed = True
+                    await self._close()
+
+    async def _close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._channel.shutdown(socket.SHUT_WR)
+        if await _reap(self._keeper):  # it was killed, or failed, and may have left the command
+            await trio.to_thread.run_sync(self.tree.end)
+        self._is_lost = True
+        trio.lowlevel.notify_closing(self._channel)
+        self._channel.close()
+        self._release_descriptors()
+        if self._log:
+            await _reap(self._log.close())
+
+
+async def _reap(process: subprocess.Popen[bytes]) -> int:
+    with trio.move_on_after(_PATIENCE):
+        while process.poll() is None:
+            await trio.sleep(0.002)
+    process.kill()
+    return process.wait()

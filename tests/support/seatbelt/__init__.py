@@ -1,0 +1,1 @@
+"""A model of Seatbelt, so that its backend can be tested without a Mac."""
