@@ -1,7 +1,8 @@
 """What every backend implements. Register one under the `stockade.backends` entry-point group."""
 
+import contextlib
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
 from typing import ClassVar, Protocol
 
@@ -23,6 +24,17 @@ class OtherSystem(Unavailable):
 
     def __init__(self, system: str) -> None:
         super().__init__(f"this is not {system}", "use another backend")
+
+
+@contextlib.contextmanager
+def starting() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Unavailable(
+            f"the sandbox could not be started ({error.strerror})",
+            "check the limits on processes and open files",
+        ) from error
 
 
 class SandboxLost(Exception):

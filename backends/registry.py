@@ -12,6 +12,7 @@ GROUP = "stockade.backends"
 BUILT_IN = {
     "linux": "stockade.backends.linux.backend:LinuxBackend",
     "seatbelt": "stockade.backends.seatbelt.backend:SeatbeltBackend",
+    "docker": "stockade.backends.docker.backend:DockerBackend",
 }
 
 

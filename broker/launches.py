@@ -21,6 +21,7 @@ from stockade.policy.model import Policy
 from stockade.policy.profiles import Effect
 
 SHELL = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
+_ANY_SHELL = ("/bin/sh", "-c", 'exec "$(command -v bash || echo /bin/sh)" -c "$0"')
 
 
 def command_need(command: shell.Command, variant: str = "") -> Need:
@@ -86,7 +87,8 @@ def plan(
             raise Refused(refusal)
     if not terminal and "GIT_EDITOR" not in env and not policy.sets_git_editor:
         env["GIT_EDITOR"] = "true"  # a real one would wait for ever
-    argv = (SHELL, "-c", command) if isinstance(command, str) else command
+    interpreter = _ANY_SHELL if policy.image else (SHELL, "-c")
+    argv = (*interpreter, command) if isinstance(command, str) else command
     errand = authority.errand(
         "run", action, (argv, cwd, env, action.stdin, action.read, action.write, action.hosts)
     )

@@ -20,6 +20,7 @@ fail() {
 is_root() { ((EUID == 0)); }
 
 remove_scratch() {
+    stop_engine
     wait
     chmod -R u+rwX "$scratch" 2>/dev/null || true
     rm -rf "$scratch"
@@ -53,7 +54,8 @@ as_ordinary_user() {
     if is_root; then
         setpriv --reuid nobody --regid "$(id -g nobody)" --clear-groups \
             env -i HOME="$scratch/nobody" USER=nobody LOGNAME=nobody PATH="$system_path" \
-            LANG=C.UTF-8 ${CI:+CI="$CI"} ${TERM:+TERM="$TERM"} "$@"
+            LANG=C.UTF-8 ${CI:+CI="$CI"} ${TERM:+TERM="$TERM"} \
+            ${DOCKER_HOST:+DOCKER_HOST="$DOCKER_HOST"} "$@"
     else
         "$@"
     fi
@@ -132,6 +134,42 @@ need_packages() {
     # One unreachable source fails the update, though the others may have all that is needed.
     "${apt[@]}" update || true
     "${apt[@]}" install --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Point DOCKER_HOST at an engine: the one that answers there already, or else a private one.
+need_engine() {
+    local folder=$scratch/engine sudo=()
+    answers() { curl -fsm 5 --unix-socket "$1" http://engine.test/_ping &>/dev/null; }
+    need_packages curl
+    if answers "${DOCKER_HOST:+${DOCKER_HOST#unix://}}"; then return 0; fi
+    is_root || sudo=(sudo -n)
+    "${sudo[@]}" true || fail "point DOCKER_HOST at a Docker engine, or run this as root."
+    need_packages docker.io
+    mkdir "$folder"
+    # In a subshell, so that no `wait` waits for it.
+    ("${sudo[@]}" env PATH=/usr/sbin:/usr/bin:/sbin:/bin "$checkout/ci/start-engine" "$folder" \
+        "$(as_ordinary_user id -gn)" </dev/null &>"$folder/log" &)
+    for _ in {1..300}; do
+        if answers "$folder/socket"; then
+            export DOCKER_HOST=unix://$folder/socket
+            return 0
+        fi
+        sleep 0.1
+    done
+    fail "the Docker engine did not start:"$'\n'"$(tail "$folder/log")"
+}
+
+stop_engine() {
+    [[ -s $scratch/engine/pid ]] || return 0
+    local pid sudo=()
+    pid=$(<"$scratch/engine/pid")
+    is_root || sudo=(sudo -n)
+    "${sudo[@]}" kill "$pid" || true
+    for _ in {1..300}; do
+        if [[ -e $scratch/engine/pid ]]; then sleep 0.1; fi
+    done
+    "${sudo[@]}" find /sys/fs/cgroup -depth -type d -path "*/stockade-ci-$pid*" -delete || true
+    "${sudo[@]}" rm -rf "$scratch/engine"
 }
 
 need_snapshot() {

@@ -106,6 +106,7 @@ def build(top: paths.Trail, stack: Stack, host: Host) -> Policy:
         delete_folders=strictest(deleting, *(s.delete_folders or Effect.ALLOW for s in limiting)),
         env=tuple(variable for variable in environment if variable[0] not in secret_names),
         limits=limits.capped(limits.resolve(settings.limits), *(s.limits for s in limiting)),
+        image=settings.image,
         observe=settings.observe is not False or any(s.observe for s in limiting),
         require=tuple(sorted(set(gathered("require")))),
         local_servers=bool(settings.local_servers)

@@ -66,6 +66,9 @@ class Confinement(Struct, frozen=True, cache_hash=True, kw_only=True):
     """Whether commands may listen on the loopback, and reach all of it, where it is the host's."""
     environment: tuple[tuple[str, str], ...] = ()
     limits: Limits = Limits()
+    image: str | None = None
+    """For a backend that runs containers. Its files take the place of `system`."""
+    system: tuple[str, ...] = ()
     observe: bool = True
     require: tuple[str, ...] = ()
     """The optional protections without which a backend is not to be used."""
@@ -153,6 +156,8 @@ def compile_policy(
         local_servers=policy.local_servers and not policy.denied_hosts.covers_any_loopback(),
         environment=_environment(policy, private),
         limits=policy.limits,
+        image=policy.image,
+        system=policy.system,
         observe=policy.observe,
         require=policy.require,
         stamp=survey.stamp,

@@ -174,7 +174,7 @@ def _ceiling(source: PolicyFile) -> tuple[Profile, Layer]:
 def _grants(settings: Settings) -> bool:
     effects = [settings.delete_folders, *(rule.effect for rule in settings.commands or ())]
     effects += (rule.effect for rule in settings.external or ())
-    return any(getattr(settings, key) for key in _GRANTING) or Effect.ALLOW in effects
+    return any(getattr(settings, key) for key in (*_GRANTING, "image")) or Effect.ALLOW in effects
 
 
 def _emptied_grants(settings: Settings) -> Settings:

@@ -56,6 +56,7 @@ class Policy(Struct, frozen=True, kw_only=True, dict=True):
     delete_folders: Effect
     env: tuple[tuple[str, str], ...]
     limits: Limits
+    image: str | None
     observe: bool
     require: tuple[str, ...]
     local_servers: bool = False

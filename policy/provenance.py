@@ -43,6 +43,8 @@ def rows(policy: Policy, stack: Stack, host: Host) -> Iterator[tuple[str, object
         "local_servers",
     ):
         yield key, getattr(policy, key), source_of(key, getattr(policy, key))
+    if policy.image:
+        yield "image", policy.image, source_of("image", policy.image)
     for key in ("read", "write", "read_only", "hide", "deny", "hosts", "deny_hosts", "require"):
         yield from ((key, str(value), source_of(key, value)) for value in getattr(policy, key))
     yield from (("env", name, source_of("env", name)) for name, _ in policy.env)

@@ -80,6 +80,7 @@ class Settings(Strict, frozen=True):
     credentials: Annotated[tuple[Route, ...], Meta(max_length=100)] | None = None
     delete_folders: Effect | None = None
     limits: LimitSettings | None = None
+    image: Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._:/@-]{0,511}$")] | None = None
     observe: bool | None = None
     require: tuple[Optional, ...] | None = None
 

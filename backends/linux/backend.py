@@ -1,17 +1,16 @@
 """The `linux` backend: namespaces and mounts, with Landlock and seccomp on top."""
 
 import contextlib
-import errno
 import os
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import trio
 
 from stockade.backends import interpreter
-from stockade.backends.interface import OtherSystem, Protection, Sandbox, Site, Unavailable
+from stockade.backends.interface import OtherSystem, Protection, Sandbox, Site, Unavailable, starting
 from stockade.backends.linux import cgroups
 from stockade.policy.confinement import Confinement, Network
 
@@ -55,17 +54,6 @@ class Keeper:
         self.process.wait()
 
 
-@contextlib.contextmanager
-def _starting() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise Unavailable(
-            f"the sandbox could not be started ({error.strerror})",
-            "check the limits on processes and open files",
-        ) from error
-
-
 class LinuxBackend:
     name = "linux"
 
@@ -81,24 +69,16 @@ class LinuxBackend:
         return {} if cgroups.delegated() else {Protection.HARD_LIMITS: cgroups.REMEDY}
 
     async def socket(self, family: int) -> socket.socket | None:
-        with _starting():
+        with starting():
             keeper = self._keeper(Network.PRIVATE)
             # These load while the keeper starts.
             from stockade.backends.linux import sandbox, syscalls
-            from stockade.backends.linux.inside import wire
 
             syscalls.refusing_filter(), syscalls.observing_filter()
-            ours, theirs = sandbox.channel()
-            with ours:
-                with theirs:
-                    wire.order(keeper.channel, (int(family),), [theirs.fileno()])
-                _, descriptors = await sandbox.answer(ours)
-            if not descriptors:
-                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-            return socket.socket(fileno=descriptors[0])
+            return await sandbox.borrow_socket(keeper.channel, family)
 
     async def open(self, confinement: Confinement, proxy_port: int) -> Sandbox:
-        with _starting():
+        with starting():
             return await self._open(confinement)
 
     def _keeper(self, network: Network) -> Keeper:
@@ -111,26 +91,18 @@ class LinuxBackend:
 
     async def _open(self, confinement: Confinement) -> Sandbox:
         keeper = self._keeper(confinement.network)
-        from stockade.backends.linux import plan, ruleset, sandbox, syscalls
+        from stockade.backends.linux import plan, ruleset, sandbox
         from stockade.backends.linux.inside import wire
 
-        traps, calls = syscalls.observing_filter() if confinement.observe else (b"", {})
-        order = {
+        order = plan.for_launcher(confinement) | {
             "mounts": plan.mount_steps(confinement),
             "pins": plan.pins(confinement),
             "ruleset": ruleset.plan(plan.landlock_rules(confinement), ruleset.kernel_abi()),
-            "filter": syscalls.refusing_filter(),
-            "traps": traps,
-            "calls": calls,
-            "places": plan.places(confinement),
-            "needs_re": bool(confinement.reserved_patterns),
-            "rlimits": plan.rlimits(confinement),
-            "environment": plan.environment(confinement),
         }
         warden, for_warden = sandbox.channel()
         with for_warden:
             launcher, for_launcher = sandbox.channel()
-            opened = sandbox.LinuxSandbox(warden, launcher)
+            opened = sandbox.WardedSandbox(warden, launcher)
             try:
                 with for_warden, for_launcher:
                     ends = [for_warden.fileno(), for_launcher.fileno()]

@@ -38,7 +38,32 @@ def _enable(folder: str) -> None:
     _write(f"{folder}/cgroup.subtree_control", "+memory +pids")
 
 
-class Cgroup:
+class Counters:
+    """Reads how often the kernel has enforced a cgroup's limits."""
+
+    def __init__(self, memory: str, pids: str) -> None:
+        self._files = {"memory": (memory, "oom_kill"), "processes": (pids, "max")}
+        self._exceeded: str | None = None
+
+    @classmethod
+    def of(cls, pid: int) -> "Counters":
+        """For a cgroup of either version that something else has put the process in."""
+        with open(f"/proc/{pid}/cgroup") as file:
+            folders = dict(line.rstrip("\n").split(":", 2)[1:] for line in file)
+        if "memory" in folders:
+            memory = f"{_MOUNT}/memory{folders['memory']}/memory.oom_control"
+            return cls(memory, f"{_MOUNT}/pids{folders.get('pids')}/pids.events")
+        return cls(*(f"{_MOUNT}{folders.get('')}/{name}.events" for name in ("memory", "pids")))
+
+    def exceeded(self) -> str | None:
+        for name, (path, key) in self._files.items():
+            with contextlib.suppress(OSError), open(path) as file:  # it goes with its sandbox
+                if re.search(rf"(?m)^{key} [1-9]", file.read()):
+                    self._exceeded = self._exceeded or name
+        return self._exceeded
+
+
+class Cgroup(Counters):
     """One sandbox's, in its keeper's, which removes both if the broker dies."""
 
     def __init__(self, keepers: str, launcher: int, limits: Limits) -> None:
@@ -53,17 +78,7 @@ class Cgroup:
         _write(f"{self._folder}/memory.oom.group", 1)
         _write(f"{self._folder}/pids.max", min(limits.processes + 1, 1 << 22))
         _write(f"{self._folder}/cgroup.procs", launcher)
-        self._exceeded: str | None = None
-
-    def exceeded(self) -> str | None:
-        for name, events, key in (("memory", "memory", "oom_kill"), ("processes", "pids", "max")):
-            with (
-                contextlib.suppress(FileNotFoundError),
-                open(f"{self._folder}/{events}.events") as file,
-            ):
-                if re.search(rf"(?m)^{key} [1-9]", file.read()):
-                    self._exceeded = self._exceeded or name
-        return self._exceeded
+        super().__init__(f"{self._folder}/memory.events", f"{self._folder}/pids.events")
 
     def remove(self) -> None:
         self.exceeded()

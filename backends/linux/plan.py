@@ -3,7 +3,7 @@
 import os
 import resource
 
-from stockade.backends.linux import ruleset
+from stockade.backends.linux import ruleset, syscalls
 from stockade.backends.linux.inside import mounts, observer
 from stockade.backends.linux.inside.mounts import NO_DEVICES, NO_EXEC, NO_SUID, READ_ONLY, Step
 from stockade.policy import paths
@@ -24,17 +24,17 @@ def _step(kind: int, path: str, text: str = "", attributes: int = 0) -> Step:
     return kind, os.fsencode(path), os.fsencode(text), attributes
 
 
-def _shadows(confinement: Confinement) -> dict[str, str]:
+def shadows(confinement: Confinement) -> dict[str, str]:
     """The private folders that stand in for the host's, unless the host's are granted."""
     private = confinement.private
-    shadows = {"/tmp": private.tmp, "/dev/shm": private.shm} if private else {}
+    found = {"/tmp": private.tmp, "/dev/shm": private.shm} if private else {}
     granted = (*confinement.readable, *confinement.writable)
-    return {path: source for path, source in shadows.items() if path not in granted}
+    return {path: source for path, source in found.items() if path not in granted}
 
 
-def _visible(confinement: Confinement) -> dict[str, Access]:
+def visible(confinement: Confinement) -> dict[str, Access]:
     """The Confinement's paths, less those in a folder that the sandbox has its own of."""
-    replaced = {"/proc", *_shadows(confinement), *(["/dev"] if confinement.private else [])}
+    replaced = {"/proc", *shadows(confinement), *(["/dev"] if confinement.private else [])}
     granted = {*confinement.readable, *confinement.writable}
     return {
         path: access
@@ -45,7 +45,7 @@ def _visible(confinement: Confinement) -> dict[str, Access]:
 
 def mount_steps(confinement: Confinement) -> list[Step]:
     """Parents come before what is in them."""
-    table = _visible(confinement)
+    table = visible(confinement)
     # Read-only, since root could otherwise set kernel parameters as their owner.
     steps = [
         _step(mounts.PROC, "/proc", "", READ_ONLY | _INERT),
@@ -57,7 +57,7 @@ def mount_steps(confinement: Confinement) -> list[Step]:
         steps.append(_step(mounts.FOLDER, "/dev", "755", _INERT))
         steps += [_step(mounts.BIND, f"/dev/{n}", f"/dev/{n}", READ_ONLY) for n in _DEVICES]
         steps += [_step(mounts.LINK, f"/dev/{n}", target) for n, target in _DEVICE_LINKS.items()]
-    for path, source in _shadows(confinement).items():
+    for path, source in shadows(confinement).items():
         steps.append(_step(mounts.BIND, path, source, NO_DEVICES))
     granted = {*confinement.readable, *confinement.writable}
     leading_to_grants = {step for path in granted for step in paths.lineage(path)}
@@ -78,10 +78,10 @@ def mount_steps(confinement: Confinement) -> list[Step]:
 
 def pins(confinement: Confinement) -> list[bytes]:
     """With the folders in the private /tmp that lead to a root."""
-    shadows, table = _shadows(confinement), _visible(confinement)
+    shadowed, table = shadows(confinement), visible(confinement)
     found = set(confinement.pinned)
     for root in table:
-        if shadow := paths.nearest(root, shadows):
+        if shadow := paths.nearest(root, shadowed):
             above = (step for step in paths.lineage(root) if paths.within(step, shadow))
             found.update(s for s in above if s != shadow and not paths.nearest(s, table))
     return [os.fsencode(path) for path in sorted(found)]
@@ -92,13 +92,13 @@ def landlock_rules(confinement: Confinement) -> dict[str, int]:
         return {"/": ruleset.EVERYTHING}
     rules = {"/": ruleset.LIST, "/proc": ruleset.READ, "/dev/pts": ruleset.DEVICE}
     rules |= {f"/dev/{name}": ruleset.DEVICE for name in _DEVICES}
-    table = _visible(confinement)
+    table = visible(confinement)
     rules |= {path: ruleset.READ for path in confinement.readable if path in table}
     for path in filter(table.__contains__, confinement.writable):
         rules[path] = ruleset.WRITE | (ruleset.DEVICE if paths.within(path, "/dev") else 0)
     # The session's commands can reach each other's sockets in its own folders, unless that right
     # would pass down to a root that is mounted there.
-    for path in (*_shadows(confinement), confinement.private.home, confinement.private.cache):
+    for path in (*shadows(confinement), confinement.private.home, confinement.private.cache):
         holds_root = any(root != path and paths.within(root, path) for root in table)
         rules[path] = ruleset.WRITE | (0 if holds_root else ruleset.RESOLVE_UNIX)
     return rules
@@ -107,7 +107,7 @@ def landlock_rules(confinement: Confinement) -> dict[str, int]:
 def places(confinement: Confinement) -> observer.Places:
     table = dict.fromkeys(confinement.pinned, observer.PINNED)
     table |= dict.fromkeys([f"/dev/{name}" for name in (*_DEVICES, "pts", "ptmx")], observer.FREE)
-    table |= dict.fromkeys(_shadows(confinement), observer.SHADOW)
+    table |= dict.fromkeys(shadows(confinement), observer.SHADOW)
     table |= dict.fromkeys(confinement.readable, observer.OUTSIDE)
     table |= dict.fromkeys(confinement.writable, observer.FREE)
     protected = (*confinement.read_only, *confinement.hidden, *confinement.reserved)
@@ -132,3 +132,16 @@ def environment(confinement: Confinement) -> dict[bytes, bytes]:
         values["TMPDIR"] = confinement.private.home
     values |= dict(confinement.environment)
     return {os.fsencode(name): os.fsencode(value) for name, value in values.items()}
+
+
+def for_launcher(confinement: Confinement) -> dict[str, object]:
+    traps, calls = syscalls.observing_filter() if confinement.observe else (b"", {})
+    return {
+        "filter": syscalls.refusing_filter(),
+        "traps": traps,
+        "calls": calls,
+        "places": places(confinement),
+        "needs_re": bool(confinement.reserved_patterns),
+        "rlimits": rlimits(confinement),
+        "environment": environment(confinement),
+    }

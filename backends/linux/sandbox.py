@@ -1,6 +1,7 @@
 """The broker's end of one warm sandbox."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import select
@@ -14,7 +15,7 @@ from stockade.backends.linux.cgroups import Cgroup
 from stockade.backends.linux.inside import launcher, wire
 from stockade.policy.confinement import Confinement
 
-_PATIENCE = 30  # seconds, for a step that takes milliseconds
+PATIENCE = 30  # seconds, for a step that takes milliseconds
 _MAX_ATTEMPTS = 1024
 _TIOCSPTLCK, _TIOCGPTPEER = 0x40045431, 0x5441
 _CALLS = {call.encode(): call for call in Call}
@@ -37,6 +38,18 @@ _STEPS = {
 }
 
 
+async def borrow_socket(keeper: socket.socket, family: int) -> socket.socket:
+    """A TCP socket in the keeper's network namespace."""
+    ours, theirs = channel()
+    with ours:
+        with theirs:
+            wire.order(keeper, (int(family),), [theirs.fileno()])
+        _, descriptors = await answer(ours)
+    if not descriptors:
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+    return socket.socket(fileno=descriptors[0])
+
+
 def channel() -> tuple[socket.socket, socket.socket]:
     """The broker's end, which never blocks, and the other."""
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -47,7 +60,7 @@ def channel() -> tuple[socket.socket, socket.socket]:
 async def answer(source: socket.socket) -> tuple[bytes, list[int]]:
     """What follows a READY. Anything else means that there is no sandbox."""
     packet, descriptors = b"", list[int]()
-    with trio.move_on_after(_PATIENCE):
+    with trio.move_on_after(PATIENCE):
         await trio.lowlevel.wait_readable(source)
         packet, descriptors = wire.receive(source)
     if packet[:1] == wire.READY:
@@ -57,9 +70,11 @@ async def answer(source: socket.socket) -> tuple[bytes, list[int]]:
     raise Unavailable(f"{cause}: {detail}" if detail else cause, remedy)
 
 
-class LinuxSandbox:
-    def __init__(self, warden: socket.socket, launcher: socket.socket) -> None:
-        self._warden, self._launcher = warden, launcher
+class LaunchedSandbox:
+    """Speaks to a launcher, wherever that runs."""
+
+    def __init__(self, launcher: socket.socket) -> None:
+        self._launcher = launcher
         self._poll = select.poll()
         self._poll.register(launcher, select.POLLIN)
         self._terminals = self.pid = -1
@@ -69,14 +84,13 @@ class LinuxSandbox:
         self._observes = self._lost = False
         self._trace = Trace()
         self._exit: Exit | None = None
-        self._warden_is_free = trio.Lock()
+        self._is_free = trio.Lock()
 
     async def wait_until_built(self) -> None:
         observes, descriptors = await answer(self._launcher)
         if not descriptors:
             raise Unavailable("the broker is out of file descriptors", "raise `ulimit -n`")
         self._observes, self._terminals = observes == b"\1", descriptors[0]
-        self.pid = int((await answer(self._warden))[0])
 
     def start(self, command: Command) -> None:
         self._trace, self._exit = Trace(observed=self._observes), None
@@ -165,31 +179,56 @@ class LinuxSandbox:
             raise
 
     async def tighten(self, confinement: Confinement) -> None:
-        async with self._warden_is_free:
+        raise NotImplementedError
+
+    async def _kill(self) -> None:
+        """Return once all that is inside is dead, and let go of what the subclass holds."""
+        raise NotImplementedError
+
+    async def aclose(self) -> None:
+        with trio.CancelScope(shield=True):
+            async with self._is_free:
+                if self._launcher.fileno() < 0:
+                    return
+                await self._kill()
+                self.trace()
+                self._lost = True
+                trio.lowlevel.notify_closing(self._launcher)
+                self._launcher.close()
+                if self._terminals >= 0:
+                    os.close(self._terminals)
+
+
+class WardedSandbox(LaunchedSandbox):
+    """One whose launcher is the child of a warden, which outlives all that is inside."""
+
+    def __init__(self, warden: socket.socket, launcher: socket.socket) -> None:
+        super().__init__(launcher)
+        self._warden = warden
+
+    async def wait_until_built(self) -> None:
+        await super().wait_until_built()
+        self.pid = int((await answer(self._warden))[0])
+
+    async def tighten(self, confinement: Confinement) -> None:
+        async with self._is_free:
             try:
-                wire.order(self._launcher, (launcher.PLACES, plan.places(confinement)))
-                wire.order(self._warden, (plan.mount_steps(confinement), plan.pins(confinement)))
+                self._order_tightening(confinement)
             except OSError as error:
                 raise Unavailable(f"the sandbox is gone ({error.strerror})", "run again") from None
             with trio.CancelScope(shield=True):
                 await answer(self._warden)
 
-    async def aclose(self) -> None:
-        with trio.CancelScope(shield=True, deadline=trio.current_time() + _PATIENCE):
-            async with self._warden_is_free:
-                if self._warden.fileno() < 0:
-                    return
-                with contextlib.suppress(OSError):
-                    self._warden.shutdown(socket.SHUT_WR)
-                    await trio.lowlevel.wait_readable(self._warden)
-        if self._warden.fileno() < 0:
-            return
-        self.trace()
-        self._lost = True
-        trio.lowlevel.notify_closing(self._launcher)
-        self._launcher.close()
-        self._warden.close()
+    def _order_tightening(self, confinement: Confinement) -> None:
+        wire.order(self._launcher, (launcher.PLACES, plan.places(confinement)))
+        wire.order(self._warden, (plan.mount_steps(confinement), plan.pins(confinement)))
+
+    async def _kill(self) -> None:
+        with self._warden, contextlib.suppress(OSError), trio.move_on_after(PATIENCE):
+            self._warden.shutdown(socket.SHUT_WR)
+            while True:
+                await trio.lowlevel.wait_readable(self._warden)
+                if not self._warden.recv(wire.MAX_BYTES):
+                    break
         if self.cgroup:
             self.cgroup.remove()
-        if self._terminals >= 0:
-            os.close(self._terminals)

@@ -41,7 +41,7 @@ def main(cgroup: str, *numbers: str) -> None:
             if failure:
                 raise failure
             if isinstance(order[0], int):
-                _lend_socket(order[0], sockets[0])
+                lend_socket(order[0], sockets[0])
             else:
                 _start_warden(order[0], orders, sockets[0], sockets[1], broker)
         except StepFailed as error:
@@ -58,7 +58,7 @@ def main(cgroup: str, *numbers: str) -> None:
     os._exit(0)
 
 
-def _lend_socket(family: int, asker: _socket.socket) -> None:
+def lend_socket(family: int, asker: _socket.socket) -> None:
     """A socket stays in the network namespace in which it was made."""
     with Step("start"):
         made = _socket.socket(family, _socket.SOCK_STREAM)

@@ -131,6 +131,15 @@ class Launcher:
 _ALL_CHILDREN = 0x40000000  # __WALL: also those made with another exit signal
 
 
+def end_everyone() -> None:
+    _signal_everyone(_signal.SIGKILL)
+    try:
+        while True:
+            os.wait4(-1, _ALL_CHILDREN)
+    except ChildProcessError:
+        pass
+
+
 def _signal_everyone(number: int) -> None:
     if os.getpid() != 1:  # anywhere else, this would reach all of the user's processes
         raise RuntimeError("the launcher is not pid 1")

@@ -10,12 +10,8 @@ import _signal  # type: ignore[import-not-found]
 import _socket
 import os
 import select
-import sys
 
-from stockade.backends.linux.inside import confine, kernel, mounts, wire
-from stockade.backends.linux.inside.launcher import Launcher
-from stockade.backends.linux.inside.observer import Observer
-from stockade.backends.linux.inside.traps import Traps
+from stockade.backends.linux.inside import confine, entry, kernel, mounts, wire
 from stockade.backends.linux.inside.wire import Step
 
 TYPE_CHECKING = False
@@ -72,36 +68,11 @@ def _become_launcher(plan: dict[str, Any], broker: _socket.socket) -> None:
     kernel.close_all_but(broker.fileno())
     kernel.prctl(_PR_SET_PDEATHSIG, _signal.SIGKILL)
     os.setsid()
-    if plan["needs_re"]:
-        import re  # noqa: F401
-    confine.set_limits(plan["rlimits"])
-    sys.meta_path.clear()  # from here on, a module could come from the workspace
-
+    entry.prepare(plan)
     # Mounts come first: they need capabilities, and Landlock forbids them.
     with Step("mounts"):
         mounts.build(plan["mounts"], plan["pins"])
         kernel.close_all_but(broker.fileno())
-        nothing = os.open(b"/dev/null", os.O_RDWR)  # on a read-only mount, unlike the host's
-        for standard in range(3):
-            os.dup2(nothing, standard)
-        os.close(nothing)
-        terminals = os.open(b"/dev/pts", os.O_PATH)
-    with Step("landlock"):
-        confine.restrict_files(plan["ruleset"])
     with Step("capabilities"):
         confine.drop_root()
-        confine.drop_capabilities()
-    # The filter comes last, as it forbids the calls above.
-    with Step("seccomp"):
-        confine.load_filter(plan["filter"])
-    observer = None
-    if plan["traps"]:
-        try:
-            traps = Traps(confine.load_listener(plan["traps"]))
-            observer = Observer(traps, plan["calls"], plan["places"], broker)
-        except OSError:
-            pass  # a sandbox around this one has the only listener; denials are then inferred
-    launcher = Launcher(broker, plan["environment"], observer)
-    wire.send(broker, wire.READY + bytes([observer is not None]), [terminals])
-    os.close(terminals)
-    launcher.serve()
+    entry.finish(plan, broker)

@@ -1,0 +1,1 @@
+"""The fallback: a locked-down container with the host's paths."""

@@ -1,0 +1,216 @@
+"""The `docker` backend. One container holds the session's loopback, and each sandbox is another."""
+
+import contextlib
+import os
+import pwd
+import resource
+import socket
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import trio
+from msgspec.structs import replace
+
+from stockade.backends.docker import plan
+from stockade.backends.interface import Protection, Sandbox, Site, Unavailable, starting
+from stockade.policy import paths
+from stockade.policy.confinement import Confinement, Network
+
+if TYPE_CHECKING:
+    from stockade.backends.docker.container import Container
+    from stockade.backends.docker.engine import Engine
+
+_USUAL_SOCKETS = ("/var/run/docker.sock", "/run/docker", "/run/containerd")
+_NOT_BOUND = ("/proc", "/sys", "/dev")
+
+
+class DockerBackend:
+    name = "docker"
+
+    def __init__(self, site: Site) -> None:
+        self._site, self._folder = site, f"{site.folder}/docker"
+        self._engine: Engine | None = None
+        self._keeper: Container | None = None
+        self._turn = trio.Lock()
+
+    def lacks(self, confinement: Confinement) -> Mapping[Protection, str]:
+        info = self._engine.info if self._engine else None
+        if info is None or (info.get("MemoryLimit") and info.get("PidsLimit")):
+            return {}
+        return {Protection.HARD_LIMITS: "give the engine the memory and pids cgroup controllers"}
+
+    async def _connected(self) -> "Engine":
+        if sys.platform != "linux":
+            raise Unavailable("its containers would not share this kernel", "use another backend")
+        if self._engine is None:
+            from stockade.backends.docker.engine import Engine
+
+            self._make_covers()
+            session = os.path.basename(self._site.folder)
+            self._engine = await trio.to_thread.run_sync(Engine, session)
+        return self._engine
+
+    def _make_covers(self) -> None:
+        """Over a hidden file goes a socket: loaders of dotenv files pass over what is no regular
+        file, where an unreadable one would crash them and an empty one could be committed."""
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(self._folder, 0o700)
+            os.mkdir(f"{self._folder}/closed", 0)
+            os.mknod(f"{self._folder}/closed-file", 0o140000)
+
+    async def _loopback(self) -> "Container":
+        async with self._turn:
+            engine = await self._connected()
+            from stockade.backends.docker import container
+
+            if self._keeper and _has_gone(self._keeper.channel):
+                await self._drop_keeper()
+            if self._keeper is None:
+                image = await trio.to_thread.run_sync(engine.empty_image, ())
+                nothing = plan.Layout({}, {}, {})
+                self._keeper = await container.start(
+                    engine, self._folder, image, "keep", nothing, NetworkMode="none"
+                )
+            return self._keeper
+
+    async def socket(self, family: int) -> socket.socket | None:
+        with starting():
+            keeper = await self._loopback()
+            from stockade.backends.linux import sandbox
+
+            return await sandbox.borrow_socket(keeper.channel, family)
+
+    async def open(self, confinement: Confinement, proxy_port: int) -> Sandbox:
+        with starting():
+            network = "host"
+            if confinement.network is Network.PRIVATE:
+                network = f"container:{(await self._loopback()).id}"
+            async with self._turn:
+                engine = await self._connected()
+            lacking = self.lacks(confinement)
+            for protection in lacking.keys() & confinement.require:
+                cause = f"the policy requires {protection}, which it lacks"
+                raise Unavailable(cause, lacking[protection])
+            return await self._open(engine, confinement, network)
+
+    async def _open(self, engine: "Engine", asked: Confinement, network: str) -> Sandbox:
+        from stockade.backends.docker import container
+        from stockade.backends.docker.sandbox import DockerSandbox
+        from stockade.backends.linux.inside import wire
+
+        confinement, image, layout = await trio.to_thread.run_sync(self._plan, engine, asked)
+        order = _for_launcher(confinement)
+        limits = {} if self.lacks(confinement) else plan.limit_settings(confinement)
+        started = await container.start(
+            engine, self._folder, image, "launch", layout, NetworkMode=network, **limits
+        )
+        sandbox = DockerSandbox(started, asked, layout)
+        try:
+            wire.order(started.channel, (order,), [self._site.lifeline])
+            await sandbox.wait_until_built()
+        except BaseException:
+            await sandbox.aclose()
+            raise
+        return sandbox
+
+    def _plan(self, engine: "Engine", asked: Confinement) -> tuple[Confinement, str, plan.Layout]:
+        from stockade.backends.docker import inspection
+
+        entries = [f"/{name}" for name in sorted(os.listdir("/"))] if not asked.private else []
+        links = [(path, os.readlink(path)) for path in entries if os.path.islink(path)]
+        top_level = [p for p in entries if not os.path.islink(p) and p not in _NOT_BOUND]
+        sockets = {
+            os.path.realpath(p) for p in (engine.socket, *_USUAL_SOCKETS) if os.path.exists(p)
+        }
+        if asked.image and not asked.private:
+            raise Unavailable(
+                "full-access shows the host's files, not an image's", "remove `image`"
+            )
+        confinement = plan.in_container(asked, top_level, sorted(sockets))
+        disk = plan.Disk(
+            [point for point in inspection.mount_table("self") if os.path.exists(point)],
+            {p for p in (*confinement.hidden, *confinement.pinned) if _is_folder(p)},
+            f"{self._folder}/closed",
+            f"{self._folder}/closed-file",
+        )
+        layout = plan.layout(confinement, disk)
+        self._add_user(
+            layout, has_host_users=paths.nearest("/etc/passwd", layout.binds) is not None
+        )
+        _make_places(layout, confinement)
+        if not asked.image:
+            return confinement, engine.empty_image([*links, *asked.links]), layout
+        own = engine.variables_of(asked.image)
+        values = own | dict(confinement.environment) | {k: own[k] for k in own.keys() & {"PATH"}}
+        return replace(confinement, environment=tuple(values.items())), asked.image, layout
+
+    def _add_user(self, layout: plan.Layout, *, has_host_users: bool) -> None:
+        """A user from a directory service, or one in another image, has no entry yet."""
+        known = (paths.read_regular("/etc/passwd", 1 << 24) or b"") if has_host_users else b""
+        uid = os.getuid()
+        if any(line.split(b":")[2:3] == [b"%d" % uid] for line in known.splitlines()):
+            return
+        name = "user"
+        with contextlib.suppress(KeyError):
+            name = pwd.getpwuid(uid).pw_name
+        path = f"{self._folder}/passwd-{has_host_users:d}"
+        with contextlib.suppress(FileExistsError), open(path, "xb") as file:
+            file.write(os.fsencode(f"{name}:x:{uid}:{os.getgid()}::/nonexistent:/bin/sh\n") + known)
+        layout.binds.setdefault("/etc/passwd", plan.Bind(path))
+
+    async def _drop_keeper(self) -> None:
+        if keeper := self._keeper:
+            self._keeper = None
+            await keeper.kill()
+            keeper.channel.close()
+
+    async def aclose(self) -> None:
+        await self._drop_keeper()
+        if self._engine:
+            await trio.to_thread.run_sync(self._engine.close)
+
+
+def _has_gone(channel: socket.socket) -> bool:
+    try:
+        return not channel.recv(1, socket.MSG_PEEK)
+    except BlockingIOError:
+        return False
+
+
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _make_places(layout: plan.Layout, confinement: Confinement) -> None:
+    """In the private folders. The engine would make them root's, which the user cannot remove."""
+    from stockade.backends.linux import plan as linux
+
+    shadows = linux.shadows(confinement)
+    for target, bind in layout.binds.items():
+        if (holder := paths.holder(target, layout.binds)) in shadows:
+            above, name = os.path.split(shadows[holder] + target.removeprefix(holder))
+            folder = paths.open_folder(above, create=True)
+            try:
+                with contextlib.suppress(FileExistsError):
+                    (os.mkdir if _is_folder(bind.source) else os.mknod)(name, dir_fd=folder)
+            finally:
+                os.close(folder)
+
+
+def _for_launcher(confinement: Confinement) -> dict[str, object]:
+    """The mounts are the boundary. Landlock adds to it on a kernel that has it."""
+    from stockade.backends.linux import plan as linux
+    from stockade.backends.linux import ruleset
+
+    rules = {
+        p: rights for p, rights in linux.landlock_rules(confinement).items() if p != plan.CGROUPS
+    }
+    order = linux.for_launcher(confinement) | {"ruleset": None}
+    # The engine limits processes, and the kernel would count the user's others on the host too.
+    order["rlimits"] = {resource.RLIMIT_FSIZE: confinement.limits.file_size}
+    if confinement.image:
+        rules["/"] = ruleset.READ
+    with contextlib.suppress(Unavailable):
+        order["ruleset"] = ruleset.plan(rules, ruleset.kernel_abi())
+    return order

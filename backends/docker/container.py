@@ -1,0 +1,113 @@
+"""Starts a container, and meets its pid 1 on a socket."""
+
+import contextlib
+import os
+import signal
+import socket
+import struct
+from typing import Any
+
+import trio
+from msgspec import Struct
+
+from stockade.backends.docker import inspection, plan
+from stockade.backends.docker.engine import Engine
+from stockade.backends.docker.toolkit import SOCKET, toolkit
+from stockade.backends.interface import Unavailable
+from stockade.backends.linux import sandbox
+
+
+class Container(Struct):
+    id: str
+    channel: socket.socket
+    pid: int
+    handle: int
+    """On its pid 1, with whose death all else in it dies."""
+    root: int
+
+    async def kill(self) -> None:
+        """The engine then removes it, and need not be there for it to die."""
+        with contextlib.suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self.handle, signal.SIGKILL)
+        with trio.move_on_after(sandbox.PATIENCE, shield=True):
+            await trio.lowlevel.wait_readable(self.handle)
+        os.close(self.handle)
+        os.close(self.root)
+
+
+async def start(
+    engine: Engine, folder: str, image: str, function: str, layout: plan.Layout, **more: Any
+) -> Container:
+    """`folder` is the backend's own. `more` goes into the host settings."""
+    tools, path = await trio.to_thread.run_sync(toolkit), f"{folder}/{os.urandom(4).hex()}"
+    lent = {place: plan.Bind(source) for place, source in (tools.files | {SOCKET: path}).items()}
+    whole = plan.Layout(layout.binds | lent, layout.closed, layout.pins)
+    host_settings = plan.host_settings(whole, f"{folder}/closed") | more
+    if not engine.is_rootless:  # whose root is the caller
+        host_settings["GroupAdd"] = [str(group) for group in os.getgroups()]
+    settings = {
+        "Image": image,
+        "Entrypoint": tools.command(function),
+        "Cmd": [],
+        "Env": [f"{name}={value}" for name, value in tools.environment.items()],
+        "User": "0:0" if engine.is_rootless else f"{os.getuid()}:{os.getgid()}",
+        "WorkingDir": "/",
+        "Healthcheck": {"Test": ["NONE"]},
+        "HostConfig": host_settings,
+    }
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        bind_at(listener, path)
+        listener.listen()
+        try:
+            identity = await trio.to_thread.run_sync(engine.start, settings)
+            try:
+                return await _meet(engine, identity, listener, layout)
+            except BaseException:
+                with trio.CancelScope(shield=True):
+                    await trio.to_thread.run_sync(engine.remove, identity)
+                raise
+        finally:
+            os.unlink(path)
+
+
+def bind_at(unbound: socket.socket, path: str) -> None:
+    """However long the path is."""
+    folder = os.open(os.path.dirname(path), os.O_PATH)
+    try:
+        unbound.bind(f"/proc/self/fd/{folder}/{os.path.basename(path)}")
+    finally:
+        os.close(folder)
+
+
+async def _meet(
+    engine: Engine, identity: str, listener: socket.socket, layout: plan.Layout
+) -> Container:
+    for _ in range(sandbox.PATIENCE * 2):
+        with trio.move_on_after(0.5) as waiting:
+            await trio.lowlevel.wait_readable(listener)
+        if not waiting.cancelled_caught:
+            break
+        if not await trio.to_thread.run_sync(engine.is_running, identity):
+            break
+    if waiting.cancelled_caught:
+        raise Unavailable(
+            "the launcher did not start in the container",
+            "use an engine that shares this machine's files, with an image for its processor",
+        )
+    with contextlib.ExitStack() as undo:
+        channel = undo.enter_context(listener.accept()[0])
+        channel.setblocking(False)
+        peer = channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        pid, user, _ = struct.unpack("iII", peer)
+        if not pid or user != os.getuid():
+            raise Unavailable(
+                "the engine runs its containers out of Stockade's sight, or as another user",
+                "run Stockade on the engine's own machine, outside any container",
+            )
+        undo.callback(os.close, handle := os.pidfd_open(pid))
+        _, (root,) = await sandbox.answer(channel)
+        undo.callback(os.close, root)
+        if path := inspection.misplaced(layout, pid, root):
+            raise Unavailable(f"{path} was not mounted as planned", "run again")
+        undo.pop_all()
+    return Container(identity, channel, pid, handle, root)

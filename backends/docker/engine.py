@@ -1,0 +1,142 @@
+"""What is asked of the engine. Every call blocks."""
+
+import contextlib
+import hashlib
+import io
+import logging
+import os
+import tarfile
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import docker
+import docker.errors
+
+from stockade.backends.interface import Unavailable
+
+LABEL = "stockade.session"
+_REPOSITORY = "stockade-root"
+_ABANDONED_AFTER = 120  # seconds for which a container may be made but not started
+_START_IT = "start Docker, and let this user use it, or point DOCKER_HOST at its socket"
+
+
+@contextlib.contextmanager
+def _explained(what: str, remedy: str = _START_IT) -> Iterator[None]:
+    try:
+        yield
+    except docker.errors.APIError as error:
+        raise Unavailable(f"{what} ({error.explanation})", remedy) from None
+    except (docker.errors.DockerException, OSError):
+        raise Unavailable("the Docker engine does not answer", _START_IT) from None
+
+
+def socket_path() -> str:
+    with _explained("Docker's context cannot be read"):
+        address = os.environ.get("DOCKER_HOST") or docker.ContextAPI.get_current_context().Host
+    scheme, _, path = (address or "").partition("://")
+    if scheme not in ("unix", "http+unix"):
+        raise Unavailable(
+            f"the engine at {address} is remote, and would bind another machine's paths",
+            "point DOCKER_HOST at a local engine's unix socket",
+        )
+    return os.path.realpath("/" + path.lstrip("/"))
+
+
+class Engine:
+    def __init__(self, session: str) -> None:
+        self.socket, self._session = socket_path(), session
+        self._own_images: set[str] = set()
+        with _explained("the Docker engine refused"):
+            self._api = docker.APIClient(f"unix://{self.socket}", version="auto", timeout=60)
+            self._api.trust_env = False
+            self.info: dict[str, Any] = self._api.info()
+            if self.info.get("KernelVersion") != os.uname().release:
+                raise Unavailable(
+                    "the engine runs on another kernel, as a remote one or Docker Desktop does",
+                    "use an engine on this machine",
+                )
+            for made in self._api.containers(
+                filters={"label": LABEL, "status": "created"}, all=True
+            ):
+                if made["Created"] < time.time() - _ABANDONED_AFTER:
+                    self.remove(made["Id"])
+
+    @property
+    def is_rootless(self) -> bool:
+        return "name=rootless" in (self.info.get("SecurityOptions") or ())
+
+    def empty_image(self, links: Sequence[tuple[str, str]]) -> str:
+        """One that holds only these links. It is kept if they are the system's, such as /bin."""
+        tag = hashlib.sha256(ascii(links).encode()).hexdigest()[:16]
+        name = f"{_REPOSITORY}:{tag}"
+        if any(os.path.dirname(path) != "/" for path, _ in links):
+            tag += f"-{self._session}"
+            self._own_images.add(name := f"{_REPOSITORY}:{tag}")
+        with _explained("the empty image could not be made"):
+            if not self._api.images(name, quiet=True):
+                with tarfile.open(fileobj=(data := io.BytesIO()), mode="w") as archive:
+                    for path, target in links:
+                        link = tarfile.TarInfo(path.lstrip("/"))
+                        link.type, link.linkname = tarfile.SYMTYPE, target
+                        archive.addfile(link)
+                self._api.import_image_from_data(data.getvalue(), _REPOSITORY, tag)
+        return name
+
+    def variables_of(self, image: str) -> dict[str, str]:
+        """Pulls the image if it is missing."""
+        remedy = f"check `image` in the policy, or run `docker pull {image}`"
+        with _explained(f"the image {image} is missing and could not be pulled", remedy):
+            try:
+                details = self._api.inspect_image(image)
+            except docker.errors.ImageNotFound:
+                self._pull(image)
+                details = self._api.inspect_image(image)
+        return dict(entry.partition("=")[::2] for entry in details["Config"].get("Env") or ())
+
+    def _pull(self, image: str) -> None:
+        report, said = logging.getLogger("stockade").warning, 0.0
+        report("Pulling %s", image)
+        # With no login: the SDK would look for a credential helper on PATH, and run it unconfined.
+        for news in self._api.pull(image, stream=True, decode=True, auth_config={}):
+            if "error" in news:
+                raise docker.errors.APIError("", explanation=news["error"])
+            if not news.get("progress") or time.monotonic() > said + 1:
+                words = (news.get(key) for key in ("id", "status", "progress"))
+                report("%s", ascii(" ".join(filter(None, words)))[1:-1])
+                said = time.monotonic()
+
+    def start(self, settings: dict[str, Any]) -> str:
+        with _explained("the container could not be started", "check the roots and the image"):
+            settings |= {"Labels": {LABEL: self._session}}
+            container: str = self._api.create_container_from_config(settings)["Id"]
+            try:
+                self._api.start(container)
+            except BaseException:
+                self.remove(container)
+                raise
+        return container
+
+    def is_running(self, container: str) -> bool:
+        with _explained("the container is gone"), contextlib.suppress(docker.errors.NotFound):
+            return bool(self._api.inspect_container(container)["State"]["Running"])
+        return False
+
+    def remove(self, container: str) -> None:
+        """An engine that has died removes it when it starts again."""
+        with contextlib.suppress(docker.errors.DockerException, OSError):
+            try:
+                self._api.remove_container(container, v=True, force=True)
+            except docker.errors.APIError as error:
+                if error.status_code == 409:  # the engine has begun to remove it
+                    self._api.wait(container, timeout=30, condition="removed")
+
+    def close(self) -> None:
+        with contextlib.suppress(docker.errors.DockerException, OSError):
+            for left in self._api.containers(
+                filters={"label": f"{LABEL}={self._session}"}, all=True
+            ):
+                self.remove(left["Id"])
+            for image in self._own_images:
+                self._api.remove_image(image)
+        self._api.close()

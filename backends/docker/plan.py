@@ -1,0 +1,159 @@
+"""Turns a Confinement into a container's mounts and settings. Nothing here touches the engine."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from stockade.backends.docker.toolkit import HOME
+from stockade.backends.interface import Unavailable
+from stockade.backends.linux import plan as linux
+from stockade.policy import paths
+from stockade.policy.confinement import Access, Confinement
+
+RACK = f"{HOME}/pins"
+CGROUPS = "/sys/fs/cgroup"
+_THE_ENGINES = ("/proc", "/dev", CGROUPS)
+_LAUNCHER_MEMORY, _FEWEST_PROCESSES = 16 << 20, 16  # the runtime starts with several threads
+
+
+class Bind(Struct, frozen=True):
+    source: str
+    is_writable: bool = False
+
+
+class Layout(Struct, frozen=True):
+    binds: dict[str, Bind]
+    closed: dict[str, str]
+    """Empty folders that hold only the mounts beneath them, each with its mode."""
+    pins: dict[str, str]
+    """Each pinned folder, with the place on the rack at which it is a mount point."""
+
+
+class Disk(Struct, frozen=True):
+    """What the plan needs to know of the host."""
+
+    mount_points: Collection[str]
+    folders: Collection[str]
+    """Which of the hidden and pinned paths are folders."""
+    closed_folder: str
+    closed_file: str
+
+
+def in_container(
+    confinement: Confinement, top_level: Sequence[str], sockets: Sequence[str]
+) -> Confinement:
+    """The same without what a container has its own of, and with the engine's sockets hidden."""
+    readable, writable, hidden = confinement.readable, confinement.writable, confinement.hidden
+    if "/" in readable:
+        readable = (*(path for path in readable if path != "/"), *top_level)
+    if "/" in writable:
+        protected = (*confinement.read_only, *hidden)
+        writable = tuple(p for p in (*writable, *top_level) if p != "/" and p not in protected)
+    if confinement.image:
+        readable = tuple(path for path in readable if path not in confinement.system)
+    roots = (*readable, *writable)
+    table = confinement.access()
+    exposed = (s for s in sockets if table.get(paths.nearest(s, table) or "") is not Access.NONE)
+    hidden = tuple(p for p in (*hidden, *exposed) if paths.nearest(p, roots) or p in top_level)
+    return replace(confinement, readable=readable, writable=writable, hidden=hidden)
+
+
+def layout(confinement: Confinement, disk: Disk) -> Layout:
+    table = {
+        path: access
+        for path, access in (linux.visible(confinement) | _top_level(confinement)).items()
+        if not (path == "/dev" or paths.nearest(path, ("/proc", CGROUPS)))
+    }
+    binds = {path: Bind(source, True) for path, source in linux.shadows(confinement).items()}
+    closed = {RACK: "0"} | ({"/sys": "755"} if confinement.private else {})
+    granted = (path for path, access in table.items() if access is not Access.NONE)
+    leading_to_grants = {step for path in granted for step in paths.lineage(path)}
+    for path, access in table.items():
+        if access is not Access.NONE:
+            binds[path] = Bind(path, access is Access.WRITE)
+        elif path in leading_to_grants:
+            closed[path] = "111"
+        else:
+            binds[path] = Bind(disk.closed_folder if path in disk.folders else disk.closed_file)
+    # Before version 25, a read-only bind left the mounts in it writable. So each is bound alone.
+    for point in disk.mount_points:
+        holder = paths.nearest(point, table)
+        if holder and table[holder] is Access.READ and not paths.nearest(point, _THE_ENGINES):
+            binds.setdefault(point, Bind(point))
+    return Layout(binds, closed, _pins(confinement, disk, binds))
+
+
+def _top_level(confinement: Confinement) -> dict[str, Access]:
+    protected = (*confinement.read_only, *confinement.hidden)
+    access = confinement.access()
+    return {path: access[path] for path in protected if os.path.dirname(path) == "/"}
+
+
+def _pins(confinement: Confinement, disk: Disk, binds: Mapping[str, Bind]) -> dict[str, str]:
+    """A folder that is a mount point anywhere cannot be renamed. Bound on itself, it would stop
+    renames across it, so the mount goes on a second view of its parent that nobody can enter."""
+    views: dict[str, str] = {}
+    pins = {}
+    for path in confinement.pinned:
+        if path in binds or os.path.dirname(path) == "/" or not paths.nearest(path, binds):
+            continue
+        if path not in disk.folders:
+            raise Unavailable(
+                f"a container cannot keep the link {path} from being replaced",
+                "put what it leads to in its place, or use another backend",
+            )
+        parent, name = os.path.split(path)
+        pins[path] = f"{views.setdefault(parent, f'{RACK}/{len(views)}')}/{name}"
+    return pins
+
+
+def mounts(layout: Layout, closed_folder: str) -> list[dict[str, object]]:
+    binds = dict(layout.binds)
+    for path, place in layout.pins.items():
+        binds[os.path.dirname(place)] = Bind(os.path.dirname(path))
+        binds[place] = Bind(closed_folder)
+    return [
+        {
+            "Type": "bind",
+            "Target": target,
+            "Source": bind.source,
+            "ReadOnly": not bind.is_writable,
+            "BindOptions": {"NonRecursive": not bind.is_writable},
+        }
+        for target, bind in binds.items()
+    ]
+
+
+def host_settings(layout: Layout, closed_folder: str) -> dict[str, object]:
+    """As the engine's API names them."""
+    stranger = 65533 if os.getuid() != 65533 else 65532  # an owner could open a closed folder
+    return {
+        "AutoRemove": True,
+        "CapDrop": ["ALL"],
+        "Init": False,
+        "IpcMode": "private",
+        "LogConfig": {"Type": "none"},
+        "Mounts": mounts(layout, closed_folder),
+        "ReadonlyRootfs": True,
+        "SecurityOpt": ["no-new-privileges"],
+        "Tmpfs": {path: f"ro,mode={mode},uid={stranger}" for path, mode in layout.closed.items()},
+        "UsernsMode": "host",
+    }
+
+
+def limit_settings(confinement: Confinement) -> dict[str, object]:
+    """The broker samples the exact limits too."""
+    memory = confinement.limits.memory + _LAUNCHER_MEMORY
+    processes = min(max(confinement.limits.processes + 1, _FEWEST_PROCESSES), 1 << 22)
+    return {"Memory": memory, "MemorySwap": memory, "PidsLimit": processes}
+
+
+def newly_protected(newer: Confinement, older: Confinement, layout: Layout) -> str | None:
+    """A path that the container was not built to protect as the newer Confinement does."""
+    added = {*newer.hidden} - {*older.hidden} | {*newer.read_only} - {
+        *older.read_only,
+        *older.hidden,
+    }
+    return next((path for path in sorted(added) if paths.nearest(path, layout.binds)), None)

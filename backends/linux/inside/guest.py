@@ -1,0 +1,62 @@
+"""Pid 1 of a Docker container. The engine has made the namespaces and mounts already."""
+
+from __future__ import annotations
+
+import _socket
+import os
+
+from stockade.backends.linux.inside import entry, keeper, launcher, wire
+from stockade.backends.linux.inside.wire import StepFailed
+
+
+def _call(path: str) -> _socket.socket:
+    """The broker checks the mounts through the root that it is sent."""
+    broker = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+    broker.connect(path)
+    root = os.open(b"/", os.O_PATH)
+    wire.send(broker, wire.READY, [root])
+    os.close(root)
+    return broker
+
+
+def keep(path: str) -> None:
+    """Hold the session's loopback, and lend sockets on it."""
+    broker = _call(path)
+    while True:
+        order, descriptors = wire.next_order(broker)
+        if order is None:
+            os._exit(0)
+        asker = _socket.socket(fileno=descriptors[0])
+        try:
+            keeper.lend_socket(order[0], asker)
+        except StepFailed as error:
+            wire.report_failure(asker, error)
+        asker.close()
+
+
+def launch(path: str) -> None:
+    broker = _call(path)
+    try:
+        order, _lifeline = wire.next_order(broker)
+        if order:
+            entry.prepare(order[0])
+            entry.finish(order[0], broker)
+    except BaseException as error:
+        wire.report_failure(broker, error)
+    finally:
+        launcher.end_everyone()  # before the lifeline closes
+        os._exit(0)
+
+
+def list_libraries() -> None:
+    """Print the files that this process has loaded, the dynamic loader marked with a `*`."""
+    import ctypes
+    import re  # noqa: F401
+
+    getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
+    loader = b"%x-" % getauxval(7)  # AT_BASE
+    with open("/proc/self/maps", "rb") as maps:
+        for line in maps:
+            _, slash, path = line.partition(b"/")
+            if slash and b".so" in path:
+                os.write(1, (b"*/" if line.lstrip(b"0").startswith(loader) else b"/") + path)
