@@ -8,7 +8,7 @@ import subprocess
 from support.processes import HANG_LIMIT, STOCKADE
 from support.scratch import make_scratch
 
-BACKENDS = ["linux"]
+BACKENDS = ["linux", "docker"]
 
 
 def lacks(backend: str, protection: str) -> bool:
