@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import pwd
 import resource
 import socket
 import sys
@@ -14,7 +13,6 @@ from msgspec.structs import replace
 
 from stockade.backends.docker import plan
 from stockade.backends.interface import Protection, Sandbox, Site, Unavailable, starting
-from stockade.policy import paths
 from stockade.policy.confinement import Confinement, Network
 
 if TYPE_CHECKING:
@@ -46,18 +44,10 @@ class DockerBackend:
         if self._engine is None:
             from stockade.backends.docker.engine import Engine
 
-            self._make_covers()
+            os.makedirs(self._folder, 0o700, exist_ok=True)
             session = os.path.basename(self._site.folder)
             self._engine = await trio.to_thread.run_sync(Engine, session)
         return self._engine
-
-    def _make_covers(self) -> None:
-        """Over a hidden file goes a socket: loaders of dotenv files pass over what is no regular
-        file, where an unreadable one would crash them and an empty one could be committed."""
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(self._folder, 0o700)
-            os.mkdir(f"{self._folder}/closed", 0)
-            os.mknod(f"{self._folder}/closed-file", 0o140000)
 
     async def _loopback(self) -> "Container":
         async with self._turn:
@@ -115,7 +105,7 @@ class DockerBackend:
         return sandbox
 
     def _plan(self, engine: "Engine", asked: Confinement) -> tuple[Confinement, str, plan.Layout]:
-        from stockade.backends.docker import inspection
+        from stockade.backends.docker import furnishing
 
         entries = [f"/{name}" for name in sorted(os.listdir("/"))] if not asked.private else []
         links = [(path, os.readlink(path)) for path in entries if os.path.islink(path)]
@@ -128,36 +118,12 @@ class DockerBackend:
                 "full-access shows the host's files, not an image's", "remove `image`"
             )
         confinement = plan.in_container(asked, top_level, sorted(sockets))
-        disk = plan.Disk(
-            [point for point in inspection.mount_table("self") if os.path.exists(point)],
-            {p for p in (*confinement.hidden, *confinement.pinned) if _is_folder(p)},
-            f"{self._folder}/closed",
-            f"{self._folder}/closed-file",
-        )
-        layout = plan.layout(confinement, disk)
-        self._add_user(
-            layout, has_host_users=paths.nearest("/etc/passwd", layout.binds) is not None
-        )
-        _make_places(layout, confinement)
+        layout = furnishing.furnish(confinement, self._folder)
         if not asked.image:
             return confinement, engine.empty_image([*links, *asked.links]), layout
         own = engine.variables_of(asked.image)
         values = own | dict(confinement.environment) | {k: own[k] for k in own.keys() & {"PATH"}}
         return replace(confinement, environment=tuple(values.items())), asked.image, layout
-
-    def _add_user(self, layout: plan.Layout, *, has_host_users: bool) -> None:
-        """A user from a directory service, or one in another image, has no entry yet."""
-        known = (paths.read_regular("/etc/passwd", 1 << 24) or b"") if has_host_users else b""
-        uid = os.getuid()
-        if any(line.split(b":")[2:3] == [b"%d" % uid] for line in known.splitlines()):
-            return
-        name = "user"
-        with contextlib.suppress(KeyError):
-            name = pwd.getpwuid(uid).pw_name
-        path = f"{self._folder}/passwd-{has_host_users:d}"
-        with contextlib.suppress(FileExistsError), open(path, "xb") as file:
-            file.write(os.fsencode(f"{name}:x:{uid}:{os.getgid()}::/nonexistent:/bin/sh\n") + known)
-        layout.binds.setdefault("/etc/passwd", plan.Bind(path))
 
     async def _drop_keeper(self) -> None:
         if keeper := self._keeper:
@@ -176,26 +142,6 @@ def _has_gone(channel: socket.socket) -> bool:
         return not channel.recv(1, socket.MSG_PEEK)
     except BlockingIOError:
         return False
-
-
-def _is_folder(path: str) -> bool:
-    return os.path.isdir(path) and not os.path.islink(path)
-
-
-def _make_places(layout: plan.Layout, confinement: Confinement) -> None:
-    """In the private folders. The engine would make them root's, which the user cannot remove."""
-    from stockade.backends.linux import plan as linux
-
-    shadows = linux.shadows(confinement)
-    for target, bind in layout.binds.items():
-        if (holder := paths.holder(target, layout.binds)) in shadows:
-            above, name = os.path.split(shadows[holder] + target.removeprefix(holder))
-            folder = paths.open_folder(above, create=True)
-            try:
-                with contextlib.suppress(FileExistsError):
-                    (os.mkdir if _is_folder(bind.source) else os.mknod)(name, dir_fd=folder)
-            finally:
-                os.close(folder)
 
 
 def _for_launcher(confinement: Confinement) -> dict[str, object]:

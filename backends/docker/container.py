@@ -41,8 +41,7 @@ async def start(
     """`folder` is the backend's own. `more` goes into the host settings."""
     tools, path = await trio.to_thread.run_sync(toolkit), f"{folder}/{os.urandom(4).hex()}"
     lent = {place: plan.Bind(source) for place, source in (tools.files | {SOCKET: path}).items()}
-    whole = plan.Layout(layout.binds | lent, layout.closed, layout.pins)
-    host_settings = plan.host_settings(whole, f"{folder}/closed") | more
+    host_settings = plan.host_settings(layout.binds | layout.rack | lent) | more
     if not engine.is_rootless:  # whose root is the caller
         host_settings["GroupAdd"] = [str(group) for group in os.getgroups()]
     settings = {

@@ -44,7 +44,7 @@ def misplaced(layout: Layout, pid: int, root: int) -> str | None:
         expected = device, os.path.normpath(os.path.join(top, os.path.relpath(parent, holder)))
         if place not in table or table.get(os.path.dirname(place)) != expected:
             return path
-    return next((path for path in layout.closed if path not in table), None)
+    return None
 
 
 def _identify(root: int, path: str) -> tuple[tuple[int, int], bool] | None:

@@ -25,10 +25,11 @@ class Bind(Struct, frozen=True):
 
 class Layout(Struct, frozen=True):
     binds: dict[str, Bind]
-    closed: dict[str, str]
-    """Empty folders that hold only the mounts beneath them, each with its mode."""
+    closed: dict[str, int]
+    """Those of the binds that hold only the mounts beneath them, each with its mode."""
     pins: dict[str, str]
     """Each pinned folder, with the place on the rack at which it is a mount point."""
+    rack: dict[str, Bind] = {}
 
 
 class Disk(Struct, frozen=True):
@@ -37,8 +38,16 @@ class Disk(Struct, frozen=True):
     mount_points: Collection[str]
     folders: Collection[str]
     """Which of the hidden and pinned paths are folders."""
-    closed_folder: str
-    closed_file: str
+    own: str
+    """A new folder for what the container needs made."""
+
+    @property
+    def closed_folder(self) -> str:
+        return f"{self.own}/closed"
+
+    @property
+    def closed_file(self) -> str:
+        return f"{self.own}/closed-file"
 
 
 def in_container(
@@ -67,14 +76,14 @@ def layout(confinement: Confinement, disk: Disk) -> Layout:
         if not (path == "/dev" or paths.nearest(path, ("/proc", CGROUPS)))
     }
     binds = {path: Bind(source, True) for path, source in linux.shadows(confinement).items()}
-    closed = {RACK: "0"} | ({"/sys": "755"} if confinement.private else {})
+    closed = {RACK: 0} | ({"/sys": 0o755} if confinement.private else {})
     granted = (path for path, access in table.items() if access is not Access.NONE)
     leading_to_grants = {step for path in granted for step in paths.lineage(path)}
     for path, access in table.items():
         if access is not Access.NONE:
             binds[path] = Bind(path, access is Access.WRITE)
         elif path in leading_to_grants:
-            closed[path] = "111"
+            closed[path] = 0o111
         else:
             binds[path] = Bind(disk.closed_folder if path in disk.folders else disk.closed_file)
     # Before version 25, a read-only bind left the mounts in it writable. So each is bound alone.
@@ -82,7 +91,12 @@ def layout(confinement: Confinement, disk: Disk) -> Layout:
         holder = paths.nearest(point, table)
         if holder and table[holder] is Access.READ and not paths.nearest(point, _THE_ENGINES):
             binds.setdefault(point, Bind(point))
-    return Layout(binds, closed, _pins(confinement, disk, binds))
+    pins, rack = _pins(confinement, disk, binds), {}
+    for path, place in pins.items():
+        rack[os.path.dirname(place)] = Bind(os.path.dirname(path))
+        rack[place] = Bind(disk.closed_folder)
+    binds |= {path: Bind(f"{disk.own}/{number}") for number, path in enumerate(closed)}
+    return Layout(binds, closed, pins, rack)
 
 
 def _top_level(confinement: Confinement) -> dict[str, Access]:
@@ -109,11 +123,7 @@ def _pins(confinement: Confinement, disk: Disk, binds: Mapping[str, Bind]) -> di
     return pins
 
 
-def mounts(layout: Layout, closed_folder: str) -> list[dict[str, object]]:
-    binds = dict(layout.binds)
-    for path, place in layout.pins.items():
-        binds[os.path.dirname(place)] = Bind(os.path.dirname(path))
-        binds[place] = Bind(closed_folder)
+def _mounts(binds: Mapping[str, Bind]) -> list[dict[str, object]]:
     return [
         {
             "Type": "bind",
@@ -126,19 +136,17 @@ def mounts(layout: Layout, closed_folder: str) -> list[dict[str, object]]:
     ]
 
 
-def host_settings(layout: Layout, closed_folder: str) -> dict[str, object]:
+def host_settings(binds: Mapping[str, Bind]) -> dict[str, object]:
     """As the engine's API names them."""
-    stranger = 65533 if os.getuid() != 65533 else 65532  # an owner could open a closed folder
     return {
         "AutoRemove": True,
         "CapDrop": ["ALL"],
         "Init": False,
         "IpcMode": "private",
         "LogConfig": {"Type": "none"},
-        "Mounts": mounts(layout, closed_folder),
+        "Mounts": _mounts(binds),
         "ReadonlyRootfs": True,
         "SecurityOpt": ["no-new-privileges"],
-        "Tmpfs": {path: f"ro,mode={mode},uid={stranger}" for path, mode in layout.closed.items()},
         "UsernsMode": "host",
     }
 

@@ -29,29 +29,30 @@ def living(processes: list[psutil.Process]) -> list[psutil.Process]:
     return found
 
 
-def descendants(name: str | None = None) -> list[psutil.Process]:
-    found = []
-    for process in living(psutil.Process().children(recursive=True)):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if name in (None, process.name()):
-                found.append(process)
-    return found
+def descendants() -> list[psutil.Process]:
+    return living(psutil.Process().children(recursive=True))
+
+
+def sleepers(scratch) -> list[psutil.Process]:
+    """Found by their folder: those in a container do not descend from the broker."""
+    wanted = {"name": "sleep", "cwd": str(scratch.workspace)}
+    return living([each for each in psutil.process_iter(list(wanted)) if each.info == wanted])
 
 
 async def session_folder(scratch) -> Path:
     """Once STUBBORN is under way."""
     note = scratch.workspace / "home"
-    assert await eventually(lambda: note.exists() and len(descendants("sleep")) == 2)
+    assert await eventually(lambda: note.exists() and len(sleepers(scratch)) == 2)
     folder = Path(note.read_text().strip()).parent
     assert folder.is_dir()
     return folder
 
 
-async def test_a_timeout_keeps_the_output_and_the_session(open_session):
+async def test_a_timeout_keeps_the_output_and_the_session(scratch, open_session):
     async with open_session() as session:
         result = await session.run(STUBBORN, timeout=2)
         assert (result.status, result.stdout) == ("timeout", "begun\n")
-        assert descendants("sleep") == []
+        assert sleepers(scratch) == []
         assert (await session.run(["true"])).status == "ok"
 
 
@@ -61,7 +62,7 @@ async def test_a_cancelled_command_is_dead_when_the_call_returns(scratch, open_s
             nursery.start_soon(session.run, STUBBORN)
             await session_folder(scratch)
             nursery.cancel_scope.cancel()
-        assert descendants("sleep") == []
+        assert sleepers(scratch) == []
         assert (await session.run(["true"])).status == "ok"
 
 
@@ -75,6 +76,7 @@ async def test_a_cancelled_session_leaves_nothing(scratch, open_session):
         nursery.start_soon(work)
         folder = await session_folder(scratch)
         processes = [process for process in descendants() if process not in before]
+        processes += sleepers(scratch)
         nursery.cancel_scope.cancel()
     assert living(processes) == []
     assert not folder.exists()
@@ -103,7 +105,7 @@ async def test_the_callers_exception_comes_out_as_itself_after_the_clean_up(open
 async def test_a_killed_broker_leaves_no_process_and_no_folder(scratch, backend, through):
     with started(through(backend, ["bash", "-c", STUBBORN]), cwd=scratch.workspace) as broker:
         folder = await session_folder(scratch)
-        processes = psutil.Process(broker.pid).children(recursive=True)
+        processes = psutil.Process(broker.pid).children(recursive=True) + sleepers(scratch)
         broker.kill()
         broker.wait(HANG_LIMIT)
     assert await eventually(lambda: not living(processes)), living(processes)

@@ -8,7 +8,9 @@ import subprocess
 from support.processes import HANG_LIMIT, STOCKADE
 from support.scratch import make_scratch
 
-BACKENDS = ["linux", "docker"]
+# ci/test always provides an engine. STOCKADE_TEST_BACKENDS narrows a run by hand.
+_HERE = ["linux", *(["docker"] if "DOCKER_HOST" in os.environ else [])]
+BACKENDS = os.environ.get("STOCKADE_TEST_BACKENDS", "").split() or _HERE
 
 
 def lacks(backend: str, protection: str) -> bool:

@@ -35,6 +35,9 @@ class Confined:
             async def run(script: str) -> str:
                 command = self.scratch.bash(f"echo {_STARTED}\n{script}")
                 result = await session.run(command, timeout=HANG_LIMIT)
+                if self.backend == "docker" and "cannot keep the link" in result.message:
+                    assert result.status == "unavailable"  # its one documented refusal
+                    return ""
                 # An attempt that never ran, or that hung, has shown nothing.
                 assert _STARTED in result.stdout, result
                 assert result.status != "timeout", result

@@ -6,6 +6,7 @@ calls are made once, and `ioctl` gets bytearrays, which it parses faster than by
 
 import ctypes
 import fcntl
+import os
 import struct
 
 from stockade.backends.linux.inside.kernel import libc
@@ -28,6 +29,9 @@ class Traps:
         one, no_flags = ctypes.c_long.from_param(1), ctypes.c_long.from_param(0)
         self._vectors = (local, one, ctypes.byref(self._remote), one, no_flags)
         self._copy = libc.process_vm_readv
+        # Docker's profile may refuse that call, and then allows the slower way through /proc.
+        if self._copy(os.getpid(), *self._vectors) < 0:
+            self.read = self._read_through_proc  # type: ignore[method-assign]
         self._answer = bytearray(_ANSWER.size)
         try:  # noqa: SIM105
             fcntl.ioctl(listener, _SET_FLAGS, 1)  # hand the CPU straight over, since Linux 6.6
@@ -62,6 +66,16 @@ class Traps:
         _VECTOR.pack_into(self._remote, 0, address, size if size < _PAGE else _PAGE)
         count = self._copy(thread, *self._vectors)
         return self._copied[:count].tobytes() if count > 0 else b""
+
+    def _read_through_proc(self, thread: int, address: int, size: int) -> bytes:
+        try:
+            memory = os.open(b"/proc/%d/mem" % thread, os.O_RDONLY)
+            try:
+                return os.pread(memory, min(size, _PAGE), address)
+            finally:
+                os.close(memory)
+        except (OSError, OverflowError):
+            return b""
 
     def read_text(self, thread: int, address: int) -> bytes | None:
         for size in (256, _PAGE):
