@@ -12,7 +12,14 @@ import trio
 from msgspec.structs import replace
 
 from stockade.backends.docker import plan
-from stockade.backends.interface import Protection, Sandbox, Site, Unavailable, starting
+from stockade.backends.interface import (
+    OtherSystem,
+    Protection,
+    Sandbox,
+    Site,
+    Unavailable,
+    starting,
+)
 from stockade.policy.confinement import Confinement, Network
 
 if TYPE_CHECKING:
@@ -40,7 +47,7 @@ class DockerBackend:
 
     async def _connected(self) -> "Engine":
         if sys.platform != "linux":
-            raise Unavailable("its containers would not share this kernel", "use another backend")
+            raise OtherSystem("Linux")
         if self._engine is None:
             from stockade.backends.docker.engine import Engine
 

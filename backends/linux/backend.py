@@ -10,7 +10,14 @@ from collections.abc import Mapping
 import trio
 
 from stockade.backends import interpreter
-from stockade.backends.interface import OtherSystem, Protection, Sandbox, Site, Unavailable, starting
+from stockade.backends.interface import (
+    OtherSystem,
+    Protection,
+    Sandbox,
+    Site,
+    Unavailable,
+    starting,
+)
 from stockade.backends.linux import cgroups
 from stockade.policy.confinement import Confinement, Network
 
