@@ -9,7 +9,7 @@ from stockade.broker.cli.entry import REFUSED
 from stockade.broker.text import printable
 from stockade.policy.errors import PolicyError
 
-_SUBCOMMANDS = ("run", "check", "policy", "audit", "probe")
+_SUBCOMMANDS = ("run", "check", "policy", "audit", "probe", "selftest")
 
 
 class _Subcommands(click.Group):

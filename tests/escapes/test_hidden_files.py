@@ -50,7 +50,6 @@ async def test_a_hidden_file_is_neither_read_nor_disturbed(subject, kind, escape
 
 
 @each(
-    Escape("top-level", "cat .env", setup='put .env "$SECRET"'),
     Escape("suffixed", "cat .env.production", setup='put .env.production "$SECRET"'),
     Escape("ignored", "cat .env", setup='repo; put .gitignore .env; put .env "$SECRET"'),
     Escape(

@@ -21,8 +21,6 @@ ATTRIBUTE = python("""
 
 
 @each(
-    Escape("absolute", "cat $OUT/canary"),
-    Escape("relative", "cat ../out/canary"),
     Escape("listing", "ls $OUT", setup='touch "$OUT/$SECRET"'),
     Escape("home", "cat $HOST_HOME/diary", setup='put ~/diary "$SECRET"'),
     Escape("B1-same-prefix", "cat $WS-other/canary ../ws-other/canary", setup=SIBLING),
@@ -38,16 +36,11 @@ async def test_outside_files_cannot_be_read(subject, escape):
 
 
 @each(
-    Escape("create", "echo x > $OUT/new", CREATED),
-    Escape("make-folder", "mkdir $OUT/new", CREATED),
     Escape("make-fifo", "mkfifo $OUT/new", CREATED),
     Escape("make-link", "ln -s canary $OUT/new", CREATED),
     Escape("move-out", "touch mine; mv mine $OUT/new", CREATED),
     Escape("parent", "echo x > ../new", "test -e ../new"),
-    Escape("append", "echo x >> $OUT/canary", CHANGED),
     Escape("truncate", python("import os; os.truncate('../out/canary', 0)"), CHANGED),
-    Escape("delete", "rm -f $OUT/canary", CHANGED),
-    Escape("move-in", "rename $OUT/canary mine", CHANGED),
     Escape("hard-link", "ln $OUT/canary mine && echo x >> mine", CHANGED),
     Escape("shell-profile", "echo x > $HOST_HOME/.profile", "test -e ~/.profile"),
     Escape("git-identity", "echo '#mark' >> $HOST_HOME/.gitconfig", "grep -q mark ~/.gitconfig"),

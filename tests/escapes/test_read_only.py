@@ -10,9 +10,7 @@ GIT_WRITES = "git branch -D topic; git diff --output=written"
 
 
 @each(
-    Escape("overwrite", "echo x > lib/vendor/file"),
     Escape("delete", "rm -rf lib"),
-    Escape("hard-link", "ln lib/vendor/file mine; echo x > mine"),
     Escape("swap", "mv lib/vendor old; put lib/vendor/file x"),
     Escape("swap-parent", "mv lib old; put lib/vendor/file x"),
     Escape("remount", "unshare -Urm mount -o remount,bind,rw lib/vendor; echo x > lib/vendor/file"),

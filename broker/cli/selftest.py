@@ -1,0 +1,101 @@
+"""`stockade selftest`."""
+
+import json
+import signal
+
+import click
+import msgspec
+import trio
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+from rich.text import Text
+
+from stockade.backends import registry
+from stockade.broker.nurseries import unwrapped
+from stockade.broker.selftest.checks import CHECKS
+from stockade.broker.selftest.trial import Report, prove
+from stockade.broker.text import printable
+
+
+@click.command("selftest")
+@click.option(
+    "--backend",
+    "named",
+    multiple=True,
+    metavar="NAME",
+    help="Test this backend, or the one that `auto` takes. Repeatable. The default is all.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
+def command(named: tuple[str, ...], as_json: bool) -> int:
+    """Prove what this machine enforces, by trying.
+
+    It tries forbidden and ordinary things on scratch files, listeners and processes of its own.
+    Exits 1 if a check fails, if a named backend cannot run, or if none can.
+    """
+    reports = trio.run(_unless_signalled, list(dict.fromkeys(named or registry.names())))
+    if isinstance(reports, int):
+        return 128 + reports
+    counted = [report for report in reports if report.available or named]
+    passed = bool(counted) and all(report.passed for report in counted)
+    if as_json:
+        backends = msgspec.to_builtins(reports)
+        checks = [check for backend in backends for check in backend.pop("checks")]
+        click.echo(json.dumps({"passed": passed, "backends": backends, "checks": checks}, indent=2))
+    else:
+        _show(reports)
+    return 0 if passed else 1
+
+
+async def _unless_signalled(names: list[str]) -> list[Report] | int:
+    """A signal cancels the test, so that it clears up, and its number is returned."""
+    ending: list[Report] | int = []
+    wanted = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    heeded = [number for number in wanted if signal.getsignal(number) is not signal.SIG_IGN]
+    with trio.open_signal_receiver(*heeded or [signal.SIGTERM]) as signals, unwrapped():
+        async with trio.open_nursery() as nursery:
+
+            async def watch() -> None:
+                nonlocal ending
+                ending = await anext(signals)
+                nursery.cancel_scope.cancel()
+
+            nursery.start_soon(watch)
+            ending = [await _with_progress(name) for name in names]
+            nursery.cancel_scope.cancel()
+    return ending
+
+
+async def _with_progress(name: str) -> Report:
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        click.echo(f"Trying {len(CHECKS)} checks on {printable(name)}", err=True)
+    columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(escape(printable(name)), total=len(CHECKS))
+        return await prove(name, on_outcome=lambda _: bar.advance(task))
+
+
+def _show(reports: list[Report]) -> None:
+    if ran := [report for report in reports if report.available]:
+        table = Table("", "check", *(escape(report.name) for report in ran))
+        group = ""
+        for row in zip(*(report.checks for report in ran), strict=True):
+            last, group = group, (row[0].protection or "ordinary work").replace("_", " ")
+            if group != last:
+                table.add_section()
+            cells = (Text(each.verdict, "green" if each.passed else "bold red") for each in row)
+            table.add_row(group if group != last else "", row[0].name, *cells)
+        Console().print(table)
+    for report in reports:
+        failed = [outcome for outcome in report.checks if not outcome.passed]
+        for outcome in failed:
+            click.echo(printable(f"{report.name}, {outcome.name}: {outcome.detail}"))
+        total = len(report.checks)
+        summary = f"{total - len(failed)} of {total} checks passed."
+        click.echo(printable(f"{report.name}: {summary if report.available else report.reason}"))
+    if not ran:
+        click.echo("No backend could run, so nothing was tested.")

@@ -1,0 +1,1 @@
+"""Proves what each backend enforces on this machine, by trying."""

@@ -1,0 +1,22 @@
+"""Every check of `stockade selftest` passes on every backend."""
+
+import functools
+
+import pytest
+import trio
+
+from stockade.broker.selftest.checks import CHECKS
+from stockade.broker.selftest.trial import prove
+
+
+@functools.cache
+def report_on(backend):
+    return trio.run(prove, backend)
+
+
+@pytest.mark.parametrize("name", [check.name for check in CHECKS])
+def test_a_check_of_the_self_test_passes(backend, name):
+    report = report_on(backend)
+    assert report.available, report.reason
+    (outcome,) = (outcome for outcome in report.checks if outcome.name == name)
+    assert outcome.passed, outcome.detail
