@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import stat
 import sys
 from collections import defaultdict
@@ -15,7 +14,8 @@ _GONE = (psutil.NoSuchProcess, psutil.AccessDenied)
 
 
 class Count(Struct):
-    processes: int = 0
+    pids: list[int]
+    """Parents come before their children."""
     memory: int = 0
     cpu: float = 0
     """With that of the processes that have ended."""
@@ -51,7 +51,7 @@ def of_trees(trees: Iterable[tuple[int, int]]) -> list[Count]:
 
 
 def _count(root: int, members: list[psutil.Process], memory_limit: int) -> Count:
-    count = Count(len(members))
+    count = Count([member.pid for member in members])
     with contextlib.suppress(*_GONE):
         times = psutil.Process(root).cpu_times()
         count.cpu = times.children_user + times.children_system
@@ -75,17 +75,19 @@ def _share_of_memory(process: psutil.Process) -> int:
     return 0
 
 
-def pids_beneath(root: int) -> list[int]:
-    """Parents come before their children."""
-    return [process.pid for process in _beneath(root, _children())]
+def signal_beneath(root: int, number: int, spared: Container[int], shell: int, first: int) -> bool:
+    """Signal all but the `spared` processes with their descendants, and say if any was alive.
 
-
-def kill_beneath(root: int, spared: Container[int], through: int) -> None:
-    """Kill all but the `spared` processes with their descendants, and `through` itself."""
-    for process in _beneath(root, _children(), spared):
-        if process.pid != through:
-            with contextlib.suppress(*_GONE):
-                process.send_signal(signal.SIGKILL)
+    The `shell` gets only the signal `first`, before the others get theirs.
+    """
+    members, found = _beneath(root, _children(), spared), False
+    for process in sorted(members, key=lambda member: member.pid != shell):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.pid != shell:
+                found |= process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+            with contextlib.suppress(psutil.AccessDenied):
+                process.send_signal(first if process.pid == shell else number)
+    return found
 
 
 def disk_usage(folders: Iterable[str]) -> int:

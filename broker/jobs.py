@@ -15,7 +15,7 @@ from stockade.policy.actions import Path
 
 Spawn = Callable[[Callable[[], Awaitable[None]]], None]
 
-STOPPED = Stop(Status.CANCELLED, "stopped", "The job was stopped.")
+_STOPPED = Stop(Status.CANCELLED, "stopped", "The job was stopped.")
 
 
 class Background:
@@ -31,7 +31,7 @@ class Background:
         """Return once it runs or has been refused. If this is cancelled, nothing is left."""
 
         async def carry_out() -> None:
-            result = Result(STOPPED.status, STOPPED.reason, STOPPED.message)
+            result = Result(Status.CANCELLED, "cancelled", "The action was cancelled.")
             try:
                 with self._scope:
                     result = await perform()
@@ -162,6 +162,7 @@ class Job:
             return process is not None and await process.write(encoded)
 
     def close_stdin(self) -> None:
+        """On a terminal, this types Ctrl-D."""
         if self._background.process:
             self._background.process.close_stdin()
 
@@ -173,17 +174,17 @@ class Job:
 
     def signal(self, number: int) -> None:
         """To its process group."""
-        if number not in signal.valid_signals():
+        if not isinstance(number, int) or number not in signal.valid_signals():
             raise ValueError(f"{number!r} is no signal.")
         if self._background.process:
             self._background.process.signal(number)
 
     async def stop(self) -> Result:
         """End its whole tree, with SIGTERM and a moment later SIGKILL."""
-        return await self._background.end(STOPPED)
+        return await self._background.end(_STOPPED)
 
 
 def checked_size(rows: int, columns: int) -> tuple[int, int]:
-    if not (0 < rows < 1 << 16 and 0 < columns < 1 << 16):
+    if not all(isinstance(size, int) and 0 < size < 1 << 16 for size in (rows, columns)):
         raise ValueError("A terminal has from 1 to 65535 rows and columns.")
     return rows, columns

@@ -1,7 +1,7 @@
 """Turns a Run into what is decided on and what is started."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -51,10 +51,12 @@ def need_of(capability: str, resource: str | Sequence[str], policy: Policy, host
     raise ValueError("The capability is read, write, run or connect.")
 
 
-def for_shell(launch: Launch) -> Launch:
+def for_shell(launch: Launch, env: Mapping[str, str]) -> Launch:
     """What is granted to a shell serves all of its lines, so it cannot be granted once."""
     errand = replace(launch.errand, scopes=(Scope.SESSION,))
     needs = [command_need(SHELL, decision.SHELL), *launch.needs[1:]]
+    if env:  # PROMPT_COMMAND or LD_PRELOAD runs code with no line at all
+        needs.append(command_need(("export", *(f"{name}={env[name]}" for name in sorted(env)))))
     return replace(launch, errand=errand, needs=needs, is_internal=True)
 
 
@@ -87,6 +89,8 @@ def plan(
             raise Refused(refusal)
     if not terminal and "GIT_EDITOR" not in env and not policy.sets_git_editor:
         env["GIT_EDITOR"] = "true"  # a real one would wait for ever
+    if terminal and "TERM" not in env and "TERM" not in dict(policy.env):
+        env["TERM"] = "xterm"
     interpreter = _ANY_SHELL if policy.image else (SHELL, "-c")
     argv = (*interpreter, command) if isinstance(command, str) else command
     errand = authority.errand(

@@ -71,7 +71,7 @@ class Process:
         self._stdin: trio.lowlevel.FdStream | None = None
         self._terminal: int | None = None
         self._running = trio.CancelScope()
-        self._is_over = False
+        self.is_over = False
         self._why: Stop | None = None
         self.stopped: Stop | None = None
         self.exit: Exit | None = None
@@ -115,11 +115,11 @@ class Process:
             if self._wiring.attend is None and alone:
                 await trio.lowlevel.checkpoint()
                 self.exit = self._sandbox.poll(_MOMENT)
-                self._is_over = self.exit is not None
+                self.is_over = self.exit is not None
             elif self._wiring.attend is None:
                 with trio.CancelScope(deadline=now + min(_QUICK, timeout or _QUICK)):
                     await self._wait()
-            if self._is_over:
+            if self.is_over:
                 if self._terminal is not None or not self._pipes.are_empty():
                     for stream in tuple(self._outputs):
                         await self._pump(stream)
@@ -134,7 +134,7 @@ class Process:
                     for descriptor in self._outputs.values():
                         trio.lowlevel.notify_closing(descriptor)  # wakes its pump
         finally:
-            if not self._is_over:
+            if not self.is_over:
                 await self._end(signal.SIGKILL)
             self._close()
 
@@ -144,7 +144,7 @@ class Process:
                 attendants.start_soon(self._wiring.attend, self)
             with self._running:
                 await self._wait()
-            if not self._is_over:
+            if not self.is_over:
                 self.stopped = self._why
                 await self._end(signal.SIGTERM, signal.SIGKILL)
             attendants.cancel_scope.cancel()
@@ -154,7 +154,7 @@ class Process:
             self.exit = await self._sandbox.wait()
         except SandboxLost:
             await self._sandbox.aclose()
-        self._is_over = True
+        self.is_over = True
 
     async def _end(self, *signals: int) -> None:
         for number in signals:
@@ -163,7 +163,7 @@ class Process:
                 await self._wait()
                 return
         await self._sandbox.aclose()
-        self._is_over = True
+        self.is_over = True
 
     async def _pump(self, stream: Stream) -> None:
         descriptor, sink, left = self._outputs[stream], self._wiring.sink, _MAX_LEFT_IN_PIPE
@@ -171,7 +171,7 @@ class Process:
             try:
                 data = os.read(descriptor, _CHUNK)
             except BlockingIOError:
-                if self._is_over:
+                if self.is_over:
                     return
                 with contextlib.suppress(trio.ClosedResourceError):
                     await trio.lowlevel.wait_readable(descriptor)
@@ -189,7 +189,7 @@ class Process:
             except BrokenPipeError:
                 os.close(self._outputs.pop(stream))
                 return
-            if self._is_over:
+            if self.is_over:
                 left -= len(data)
             elif len(data) < _CHUNK // 2 and self._terminal is None:
                 await trio.sleep(_GATHER)
@@ -198,7 +198,7 @@ class Process:
 
     def drain(self) -> None:
         """Pass on all that has been written so far. Only for a sink that never waits."""
-        for stream, descriptor in self._outputs.items() if not self._is_over else ():
+        for stream, descriptor in self._outputs.items() if not self.is_over else ():
             with contextlib.suppress(BlockingIOError):
                 data = os.read(descriptor, _MAX_LEFT_IN_PIPE)
                 if self._wiring.sink:
@@ -212,6 +212,11 @@ class Process:
             self._terminal = None
         self.close_stdin()
 
+    @property
+    def is_ending(self) -> bool:
+        """Whether it is dead, or has been told to stop and may live for a moment more."""
+        return self.is_over or self._running.cancel_called
+
     def stop(self, why: Stop) -> None:
         self.stop_at(-math.inf, why)
 
@@ -221,7 +226,7 @@ class Process:
             self._running.deadline, self._why = deadline, why
 
     def signal(self, number: int) -> None:
-        if not self._is_over:
+        if not self.is_over:
             self._sandbox.signal(number)
 
     async def write(self, data: bytes) -> bool:
@@ -234,7 +239,11 @@ class Process:
         return self._stdin is not None
 
     def close_stdin(self) -> None:
-        if self._stdin:
+        """A terminal cannot be half closed, so it gets a Ctrl-D."""
+        if self._terminal is not None and self._stdin:
+            with contextlib.suppress(BlockingIOError):
+                os.write(self._stdin.fileno(), b"\x04")
+        elif self._stdin:
             self._stdin.close()
             self._stdin = None
 

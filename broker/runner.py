@@ -1,6 +1,5 @@
 """Runs commands, each in a sandbox that is true to the policy and the disk as they are now."""
 
-import contextlib
 import os
 from collections.abc import Mapping, Sequence
 
@@ -11,15 +10,19 @@ from stockade.backends.interface import Backend, Call, Protection, SandboxLost, 
 from stockade.broker import outcome
 from stockade.broker.authority import Authority, Errand, Lapsed, Refused
 from stockade.broker.capture import Output
+from stockade.broker.debrief import Debrief
 from stockade.broker.events import Event, EventKind, Events
 from stockade.broker.guard.guard import Guard
 from stockade.broker.guard.tenant import CommandTenant
+from stockade.broker.lines import Lines
 from stockade.broker.network.gateway import Gateway
 from stockade.broker.pipes import Stream
 from stockade.broker.pool import Berth, Pool
 from stockade.broker.premises import Premises
-from stockade.broker.process import Process, Stop, Wiring
-from stockade.broker.result import Denial, Result, Status, Usage
+from stockade.broker.process import Process, Wiring
+from stockade.broker.result import Result, Usage
+from stockade.broker.roster import GRANT_LAPSED, Claim, Roster, Running
+from stockade.broker.turns import Turns
 from stockade.broker.watchdog import Ward, Watchdog
 from stockade.policy import limits
 from stockade.policy.access import Widening, judge
@@ -30,7 +33,6 @@ from stockade.policy.model import Policy
 from stockade.policy.profiles import Effect
 from stockade.policy.survey import Survey
 
-MAX_LASTING = 64
 _ATTEMPTS = 3
 _NO_WIDENING = Widening()
 
@@ -47,15 +49,10 @@ class Launch(Struct, frozen=True):
     is_internal: bool = False
     """Whether it serves a file action or a shell, so that nobody is told of its output."""
 
-
-class Running(Struct, eq=False):
-    launch: Launch
-    tenant: CommandTenant
-    berth: Berth
-    ward: Ward
-    grants: list[Grant] = []
-    line: tuple[Sequence[Need], list[Grant]] = (), []
-    """What the line that a shell is running needs and rests on."""
+    @property
+    def is_shell(self) -> bool:
+        """Then it is each line that has a timeout and is explained."""
+        return self.needs[0].variant == SHELL
 
 
 class Runner:
@@ -75,18 +72,21 @@ class Runner:
         site = Site(premises.folder, premises.janitor.lifeline, network)
         self.pool = Pool(backend, site, gateway, nursery)
         self._compiled: tuple[Policy, Survey, Confinement] | None = None
-        self._running: list[Running] = []
         self._started: set[str] = set()
-        self._own_ports: set[int] = set()
-        self._wanted: dict[Call, set[str]] = {Call.CREATE: set(), Call.MAKE_FOLDER: set()}
         self._made_for_policy: tuple[Policy | None, list[str]] = None, []
-        self._turns = trio.CapacityLimiter(authority.policy.limits.concurrent)
-        self._lasting = 0
-        self._closed: Stop | None = None
+        self.turns = Turns(authority.policy.limits.concurrent)
+        self.roster = Roster(authority)
         self._watchdog = Watchdog()
-        authority.on_revoke = self._end_dependants
-        nursery.start_soon(self._watchdog.keep_watch)
+        self._debrief = Debrief(premises, guard, gateway, self.roster)
+        self.lines = Lines(authority, guard, gateway, self.roster, self._watchdog, self._debrief)
+        authority.on_revoke = self._revoked
+        nursery.start_soon(self._watchdog.watch_trees)
+        nursery.start_soon(self._watchdog.watch_temp)
         nursery.start_soon(self.pool.retire_the_idle)
+
+    def _revoked(self, grant: Grant) -> None:
+        self._gateway.recheck()
+        self.roster.end_dependants(grant)
 
     def _usual(self, policy: Policy, survey: Survey) -> Confinement:
         compiled = self._compiled
@@ -108,32 +108,28 @@ class Runner:
 
     async def run(self, launch: Launch, wiring: Wiring) -> Result:
         """Raises Lapsed unless the command is allowed at the moment that it starts."""
-        turn = launch.errand.ticket
-        if wiring.is_lasting and self._lasting >= MAX_LASTING:
-            message = f"A session can have {MAX_LASTING} jobs and shells at once; stop one."
-            raise Refused(Result(Status.LIMIT, "limit_jobs", message))
-        is_queued = not wiring.is_lasting and not self._turns.available_tokens
-        if wiring.is_lasting:
-            self._lasting += 1
-        elif is_queued:
-            await self._turns.acquire_on_behalf_of(turn)
-        else:
-            self._turns.acquire_on_behalf_of_nowait(turn)
+        identity, policy = launch.errand.ticket.id, self._authority.policy
+        has_waited = await self.turns.take(identity, is_lasting=wiring.is_lasting)
         try:
-            if is_queued:
+            if has_waited:
                 await self._guard.current()
+                self._check_still_under(policy)
+                self._authority.confirm(launch.errand.ticket, launch.needs)
             return await self._prepare_and_try(launch, wiring)
         except OSError as error:
-            if launch.errand.ticket.id in self._started:
+            if identity in self._started:
                 raise  # from the caller's own `on_output`
             remedy = "free some disk space or file descriptors"
             raise Unavailable(f"the sandbox could not be prepared ({error})", remedy) from error
         finally:
-            self._started.discard(launch.errand.ticket.id)
-            if wiring.is_lasting:
-                self._lasting -= 1
-            else:
-                self._turns.release_on_behalf_of(turn)
+            self._started.discard(identity)
+            self.turns.give_back(identity)
+
+    def _check_still_under(self, policy: Policy) -> None:
+        if why := self.roster.closed:
+            raise Refused(Result(why.status, why.reason, why.message))
+        if policy is not self._authority.policy:
+            raise Lapsed
 
     async def _prepare_and_try(self, launch: Launch, wiring: Wiring) -> Result:
         policy, widening = self._authority.policy, self._widening(launch)
@@ -167,7 +163,7 @@ class Runner:
         wanted = [
             root for root in roots if may_write(root) and not may_write(os.path.dirname(root))
         ]
-        files, folders = self._wanted[Call.CREATE], self._wanted[Call.MAKE_FOLDER]
+        files, folders = self._debrief.wanted[Call.CREATE], self._debrief.wanted[Call.MAKE_FOLDER]
         return self._premises.make_roots(wanted, files, folders, command)
 
     def _widening(self, launch: Launch) -> Widening:
@@ -238,147 +234,65 @@ class Runner:
         private = confinement.private
         folders = (private.tmp, private.shm, private.home) if private else ()
         ward = Ward(berth.sandbox, process, policy.limits, folders, berth.cpu_seconds)
-        running = Running(launch, tenant, berth, ward)
+        running = Running(launch.errand, tenant, berth, ward)
         try:
             await self._guard.admit(tenant, survey)
             self._gateway.lend(berth.door, launch.errand)
             try:
-                await self._supervise(running, policy, is_lasting=wiring.is_lasting)
+                await self._supervise(launch, running, policy, is_lasting=wiring.is_lasting)
             finally:
                 caller = self._gateway.take_back(berth.door)
                 await self._guard.release(tenant)
-            hit = await self._watchdog.judge(ward, output)
+            result = outcome.of_exit(process.exit, launch.argv[0], launch.cwd)
+            code = -result.signal if result.signal else result.exit_code
+            hit = await self._watchdog.judge(ward, None if launch.is_shell else code, output)
         finally:
             self._watchdog.remove(ward)
             is_unchanged = tenant.confinement is confinement and not tenant.failure
-            if process.exit and is_unchanged and not (tenant.widening or berth.sandbox.exceeded()):
+            # A signal that is meant for a shell's line must never find the next command.
+            is_spent = tenant.widening or launch.is_shell or berth.sandbox.exceeded()
+            if process.exit and is_unchanged and not is_spent:
                 berth.cpu_seconds += process.exit.cpu_seconds
                 self.pool.keep_warm(berth)
             else:
                 await berth.aclose()
-        result = outcome.of_exit(process.exit, launch.argv[0], launch.cwd)
         if tenant.failure:
             result = outcome.of_refusal(tenant.failure, ran=True)
         if stop := process.stopped or hit:
             stop.put_into(result)
-        if result.usage and ward.peak_memory > result.usage.peak_memory:
-            result.usage = Usage(result.usage.cpu_seconds, ward.peak_memory)
+        if ward.peak_memory > (result.usage.peak_memory if result.usage else 0):
+            seconds = result.usage.cpu_seconds if result.usage else ward.cpu
+            result.usage = Usage(seconds, ward.peak_memory)
         output.put_into(result)
         result.backend, result.notices = berth.backend, tenant.notices
         if caller:
             result.denials = caller.denials
-        self._explain(result, launch.cwd, policy, tenant)
+        if not launch.is_shell:
+            self._debrief.explain(result, launch.cwd, policy, tenant)
         return result
 
-    async def _supervise(self, running: Running, policy: Policy, *, is_lasting: bool) -> None:
-        launch, process = running.launch, running.ward.process
-        if why := self._closed:
-            raise Refused(Result(why.status, why.reason, why.message))
-        if policy is not self._authority.policy:
-            raise Lapsed
-        grants = running.grants = self._authority.spend(launch.errand.ticket, launch.needs)
+    async def _supervise(
+        self, launch: Launch, running: Running, policy: Policy, *, is_lasting: bool
+    ) -> None:
+        errand, process, everyone = launch.errand, running.ward.process, self.roster.running
+        self._check_still_under(policy)
+        grants = self._authority.spend(errand.ticket, launch.needs)
+        running.claims.append(Claim(launch.needs, grants))
         process.start(launch.argv, launch.cwd, launch.env)
-        self._started.add(launch.errand.ticket.id)
-        self._running.append(running)
+        self._started.add(errand.ticket.id)
+        everyone.append(running)
         self._watchdog.add(running.ward)
         if self._events:
-            errand = launch.errand
             self._events.emit(Event(EventKind.STARTED, errand.ticket.id, action=errand.action))
         timeout = policy.limits.seconds(launch.timeout)
         if not is_lasting:
             timeout = timeout or limits.USUAL_TIMEOUT
-        elif launch.needs[0].variant == SHELL:  # it is each line that has one
+        elif launch.is_shell:
             timeout = None
         for grant in grants:
             if grant.scope is Scope.SESSION:
-                process.stop_at(grant.expires, _GRANT_LAPSED)
+                process.stop_at(grant.expires, GRANT_LAPSED)
         try:
-            await process.supervise(timeout, alone=len(self._running) == 1)
+            await process.supervise(timeout, alone=len(everyone) == 1)
         finally:
-            self._running.remove(running)
-
-    def find(self, process: Process | None) -> Running | None:
-        return next((each for each in self._running if each.ward.process is process), None)
-
-    def begin_line(
-        self, shell: Running, errand: Errand, needs: Sequence[Need], grants: list[Grant]
-    ) -> None:
-        """Until `end_line`, what the shell asks for and is denied is this line's."""
-        shell.line = needs, grants
-        shell.berth.sandbox.forget_attempts()
-        self._lend_door(shell, errand)
-
-    async def end_line(self, shell: Running, result: Result, cwd: str) -> None:
-        shell.line, result.backend = ((), []), shell.berth.backend
-        result.denials = self._lend_door(shell, shell.launch.errand)
-        if shell in self._running:
-            await self._guard.sweep_after(shell.tenant)
-            result.notices += shell.tenant.notices
-            shell.tenant.notices.clear()
-        self._explain(result, cwd, self._authority.policy, shell.tenant)
-
-    def _lend_door(self, shell: Running, errand: Errand) -> list[Denial]:
-        if shell not in self._running:
-            return []
-        door = shell.berth.door
-        self._gateway.lend(door, errand)
-        return door.caller.hand_over(errand) if door.caller else []
-
-    def _explain(self, result: Result, cwd: str, policy: Policy, tenant: CommandTenant) -> None:
-        trace = tenant.sandbox.trace()
-        if trace.named:
-            self._premises.unmake_roots(trace.named, wanted=trace.named)
-        if not (trace.attempts or result.denials) and result.status is not Status.FAILED:
-            return
-        from stockade.broker.denials import Reporter
-
-        for each in (trace, *(running.tenant.sandbox.trace() for running in self._running)):
-            for call, target in each.attempts:
-                if call is Call.BIND:
-                    with contextlib.suppress(ValueError):
-                        self._own_ports.add(int(target.rpartition(":")[2]))
-                elif call in self._wanted and len(self._wanted[call]) < 1000:
-                    self._wanted[call].add(target)
-        survey, ports = self._guard.last, self._own_ports | self._gateway.ports
-        reporter = Reporter(policy, survey, tenant.confinement, tenant.widening, ports)
-        reporter.explain(result, trace, cwd)
-
-    def _end_dependants(self, grant: Grant) -> None:
-        self._gateway.recheck()
-        for running in self._running:
-            if grant in running.grants or grant in running.line[1]:
-                running.ward.process.stop(_GRANT_LAPSED)
-
-    def end_those_beyond(self, policy: Policy, survey: Survey | None) -> None:
-        """End the running commands that a new policy would not have started as they are."""
-        self._turns.total_tokens = policy.limits.concurrent
-        for running in self._running:
-            confinement, needs = (
-                running.tenant.confinement,
-                (*running.launch.needs, *running.line[0]),
-            )
-            allowed = survey is not None and all(
-                self._authority.decide(need).effect is Effect.ALLOW for need in needs
-            )
-            if (
-                survey is None
-                or not allowed
-                or (policy.has_defaults and confinement.private is None)
-                or confinement.exceeds(
-                    compile_policy(policy, survey, confinement.private, _NO_WIDENING)
-                )
-            ):
-                why = "The command was ended, as the policy no longer allows all that it had."
-                running.ward.process.stop(Stop(Status.CANCELLED, "policy_narrowed", why))
-
-    def end_all(self, why: Stop) -> None:
-        self._closed = why
-        for running in self._running:
-            running.ward.process.stop(why)
-
-
-_GRANT_LAPSED = Stop(
-    Status.CANCELLED,
-    "grant_lapsed",
-    "The command was ended, as an approval that it used has lapsed.",
-)
+            everyone.remove(running)

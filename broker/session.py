@@ -30,6 +30,7 @@ from stockade.policy.decision import Capability, Decision, Need
 from stockade.policy.errors import PolicyError
 from stockade.policy.grants import Grant
 from stockade.policy.host import Host
+from stockade.policy.model import Policy
 from stockade.policy.profiles import Profile
 
 if TYPE_CHECKING:
@@ -79,6 +80,7 @@ class Session:
             self._authority, premises, self._guard, self._events, self._gateway, backend, nursery
         )
         self._changing = trio.Lock()
+        self._change: trio.Event | None = None
         self._jobs: list[Job] = []
         self._in_flight = 0
         self._is_closed = False
@@ -167,11 +169,12 @@ class Session:
         hosts: Sequence[str] = (),
     ) -> "Shell":
         """Open a persistent shell. If that is refused, each of its lines gets the refusal."""
-        from stockade.broker.shell import ARGV, Parts, Shell
+        from stockade.broker.bash import ARGV
+        from stockade.broker.shell import Parts, Shell
 
         async def prepare(wiring: Wiring) -> Work:
             action = validation.checked_run(Run(ARGV, cwd, env, None, None, read, write, hosts))
-            launch = launches.for_shell(await self._plan(action, terminal=False))
+            launch = launches.for_shell(await self._plan(action, terminal=False), action.env or {})
             return launch.errand, launch.needs, lambda: self._runner.run(launch, wiring)
 
         async def launch(wiring: Wiring) -> Result:
@@ -241,10 +244,9 @@ class Session:
         """Wait until the survey is of the present policy and the present disk."""
         while True:
             await self._guard.current()
-            if not self._changing.locked():
+            if self._change is None:
                 return
-            async with self._changing:
-                pass
+            await self._change.wait()
 
     def _refuse_if_closed(self) -> None:
         if self._is_closed:
@@ -357,27 +359,38 @@ class Session:
         """Change the arguments that the session was opened with, and read its files again.
 
         Grants lapse, waiting actions are decided again, and running commands that exceed the new
-        policy are ended. After a PolicyError the last policy stays.
+        policy are dead when this returns. After a PolicyError the last policy stays.
         """
         await self._adopt(self._source.changed(profile, policy, settings))
 
     async def _adopt(self, source: Source) -> None:
         async with self._changing:
             policy, notices = source.load(self._parent._authority.policy if self._parent else None)
-            with trio.CancelScope(shield=True):
-                self._source, self._notices = source, notices
-                self._authority.set_policy(policy)
-                self._gateway.recheck()
-                await self._guard.set_policy(policy)
-                try:
-                    self._runner.end_those_beyond(policy, await self._guard.current())
-                except Unavailable:
-                    self._runner.end_those_beyond(policy, None)
-                for child in list(self._children):
-                    try:
-                        await child._adopt(child._source)
-                    except PolicyError:  # it cannot follow, so it cannot go on
-                        child._refuse_all()
+            self._source, self._notices, self._change = source, notices, trio.Event()
+            try:
+                with trio.CancelScope(shield=True):
+                    await self._enforce(policy)
+            finally:
+                self._change.set()
+                self._change = None
+
+    async def _enforce(self, policy: Policy) -> None:
+        roster = self._runner.roster
+        self._authority.set_policy(policy)
+        self._gateway.recheck()
+        self._runner.turns.resize(policy.limits.concurrent)
+        held = roster.confinements()
+        await self._guard.set_policy(policy)
+        try:
+            roster.end_those_beyond(held, await self._guard.current())
+        except Unavailable:
+            roster.end_those_beyond(held, None)
+        for child in list(self._children):
+            try:
+                await child._adopt(child._source)
+            except PolicyError:  # it cannot follow, so it cannot go on
+                child._refuse_all()
+        await roster.until_the_ended_are_dead()
 
     @contextlib.asynccontextmanager
     async def child(
@@ -407,7 +420,7 @@ class Session:
     def _refuse_all(self) -> None:
         self._is_closed = True
         self._approvals.withdraw(lambda request: True, Silence("no_reviewer"))
-        self._runner.end_all(_CLOSED)
+        self._runner.roster.end_all(_CLOSED)
         for child in self._children:
             child._refuse_all()
 

@@ -1,50 +1,30 @@
-"""A shell that lasts from one line to the next.
+"""A shell that lasts from one line to the next. Each line is decided like a command."""
 
-It is an interactive bash, since that survives errors and interruptions. Its stdin is a socket, on
-which it gets each line as the argument of an `eval`, and reports the status. A line runs with
-/dev/null in the socket's place, so nothing that it prints can pass for a report.
-"""
-
-import contextlib
-import os
-import re
-import shlex
-import signal
-import socket
 from collections.abc import Awaitable, Callable
 
 import trio
 from msgspec import Struct
 
-from stockade.broker import census, launches, outcome, validation
+from stockade.broker import launches, outcome, validation
+from stockade.broker.approvals import new_id
 from stockade.broker.authority import Authority, Errand, Work
+from stockade.broker.bash import Bash
 from stockade.broker.capture import Output
 from stockade.broker.events import Event, EventKind, Events
-from stockade.broker.jobs import Background, Spawn
+from stockade.broker.jobs import Spawn
 from stockade.broker.pipes import Stream
-from stockade.broker.process import Sink, Stop, Wiring, timed_out
+from stockade.broker.process import Stop, Wiring, timed_out
 from stockade.broker.result import Result, Status
-from stockade.broker.runner import Runner, Running
+from stockade.broker.roster import Claim
+from stockade.broker.runner import Runner
 from stockade.policy import limits, shell
 from stockade.policy.actions import Run
 from stockade.policy.decision import Need
 from stockade.policy.grants import Scope
 
-# Prompts go to stderr, so lines find the real one at 9.
-ARGV = (
-    "/bin/sh",
-    "-c",
-    'exec "$0" --norc --noprofile --noediting +H +m -i 9>&2 2>/dev/null',
-    launches.SHELL,
-)
-# A trap runs once the foreground command is dead, and this one then abandons the rest of the line.
-_ABANDON = signal.SIGURG
-_SETUP = "set +o history; unset HISTFILE MAILCHECK; trap '\\builtin kill -INT $$' URG\n"
-_REPORT = '\n\\builtin printf %s\\\\0 {} $? "${{PWD-}}" >&0\n'
-_START_SECONDS = 30
-_INTERRUPTIONS, _BETWEEN_INTERRUPTIONS = 10, 0.1
 _CLOSED = Stop(Status.CANCELLED, "shell_closed", "The shell was closed.")
-_RESTARTED = "The last shell had ended, so this is a new one, without its variables and directory."
+_LOST = Stop(Status.FAILED, "no_shell", "The shell was ended, as a line could not be stopped.")
+_RESTARTED = "This is a new shell, without the variables and directory of the last, which ended:"
 
 
 class Parts(Struct, frozen=True):
@@ -58,88 +38,17 @@ class Parts(Struct, frozen=True):
     launch: Callable[[Wiring], Awaitable[Result]]
 
 
-class Bash(Background):
-    """One process, from its start to its end."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.cwd, self.pid, self.status = "", 0, 0
-        self.rebindings = ""
-        """A digest of the lines that may have changed what a name stands for."""
-        self._received = b""
-
-    async def open(self, parts: Parts, sink: Sink) -> None:
-        ours, theirs = socket.socketpair()
-        self._channel = trio.SocketStream(trio.socket.from_stdlib_socket(ours))
-
-        async def carry_out() -> Result:
-            with theirs, contextlib.closing(self._channel.socket):
-                stdin = theirs.fileno()
-                return await parts.launch(Wiring(sink, self.attend, stdin=stdin, is_lasting=True))
-
-        await self.begin(parts.spawn, carry_out)
-        try:
-            with trio.move_on_after(_START_SECONDS):
-                if await self.exchange(_SETUP) and (running := parts.runner.find(self.process)):
-                    self.running: Running = running
-                    self.pid = next(iter(await self.members()), 0)
-        finally:
-            if not self.pid:
-                with trio.CancelScope(shield=True):
-                    await self.end(Stop(Status.FAILED, "no_shell", "Bash did not start."))
-
-    async def members(self) -> list[int]:
-        return await trio.to_thread.run_sync(census.pids_beneath, self.running.ward.sandbox.pid)
-
-    async def exchange(self, text: str) -> bool:
-        """Have it run some text. False means that it ended instead."""
-        token = os.urandom(8).hex()
-        report = re.compile(token.encode() + rb"\0(\d{1,3})\0([^\0]*)\0")
-        with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
-            await self._channel.send_all(os.fsencode(text + _REPORT.format(token)))
-            while data := await self._channel.receive_some():
-                self._received = self._received[-8192:] + data
-                if found := report.search(self._received):
-                    self.status, self.cwd = int(found[1]) % 256, os.fsdecode(found[2])
-                    return True
-        await self.until(lambda: False)
-        return False
-
-    async def evaluate(self, line: str) -> bool:
-        last_status = f"(\\builtin exit {self.status}) && \\builtin :; " if self.status else ""
-        # In a sourced file, bash does not speak of jobs and terminals.
-        script = shlex.quote(f"\\builtin eval -- {shlex.quote(line)} </dev/null 2>&9 9>&-")
-        return await self.exchange(f"{last_status}\\builtin . /dev/stdin <<<{script}")
-
-    async def kill_all_but(self, older: set[int]) -> None:
-        root = self.running.ward.sandbox.pid
-        await trio.to_thread.run_sync(census.kill_beneath, root, older - {self.pid}, self.pid)
-
-    async def interrupt(self, older: set[int], why: Stop) -> None:
-        """End the line and all that it started. A shell that will not stop is ended too."""
-        for _ in range(_INTERRUPTIONS):
-            if self.result or self.process is None:
-                return
-            self.process.signal(_ABANDON)
-            await trio.sleep(0.01)  # for the signal to arrive before the command dies
-            await self.kill_all_but(older)
-            with trio.move_on_after(_BETWEEN_INTERRUPTIONS):
-                await self.exchange("")
-                await self.kill_all_but(older)
-                return
-        await self.end(why)
-
-
 class Shell:
     """Made by `Session.shell`. Lines take turns, and keep directory, variables and functions."""
 
     def __init__(self, parts: Parts, overrides: object) -> None:
         self._overrides = parts.authority.digest(repr(overrides)) if overrides else ""
-        self.id = os.urandom(6).hex()
+        self.id = new_id()
         self._parts, self._bash = parts, Bash()
-        self._turn = trio.Lock()
+        self._turn = trio.StrictFIFOLock()
         self._output = Output(parts.authority.policy.limits.output)
         self._errand: Errand | None = None
+        self._notices: list[str] = []
         self._is_closed = False
 
     @property
@@ -148,8 +57,12 @@ class Shell:
         return self._bash.result
 
     async def _open(self) -> None:
-        self._bash.rebindings = self._overrides
-        await self._bash.open(self._parts, self._keep)
+        parts, bash = self._parts, Bash()
+        bash.rebindings = self._overrides
+        await bash.open(parts.spawn, parts.launch, parts.runner.roster, self._keep)
+        self._bash = bash  # not sooner, so that after a cancellation the next line tries again
+        if self._is_closed:
+            await self.aclose()
 
     def _keep(self, stream: Stream, data: bytes) -> None:
         """What a background process prints between two lines goes to the later one."""
@@ -165,16 +78,13 @@ class Shell:
         shell, or it was closed, every line gets the result that says so.
         """
         async with self._turn:
-            notices = []
+            await self._bash.settle()
             if (ended := self.result) and ended.backend and ended.status is not Status.CANCELLED:
-                self._bash, notices = Bash(), [_RESTARTED]
                 if self._is_closed:
-                    self._bash.result = Result(_CLOSED.status, _CLOSED.reason, _CLOSED.message)
-                else:
-                    await self._open()
-            result = await self._parts.carry_out(lambda: self._prepare(line, timeout))
-            result.notices[:0] = notices if result.backend else ()
-            return result
+                    return Result(_CLOSED.status, _CLOSED.reason, _CLOSED.message)
+                self._notices = [f"{_RESTARTED} {ended.message}"]
+                await self._open()
+            return await self._parts.carry_out(lambda: self._prepare(line, timeout))
 
     async def _prepare(self, line: str, timeout: float | None) -> Work:
         action = Run(validation.text("line", line), timeout=validation.seconds("timeout", timeout))
@@ -185,48 +95,53 @@ class Shell:
     async def _act(
         self, errand: Errand, needs: list[Need], line: str, timeout: float | None
     ) -> Result:
-        bash, authority, runner = self._bash, self._parts.authority, self._parts.runner
-        older = set() if bash.result else set(await bash.members())
+        bash, authority, lines = self._bash, self._parts.authority, self._parts.runner.lines
+        await bash.settle()  # a reviewer may have taken minutes
         if ended := bash.result:
-            return Result(ended.status, ended.reason, ended.message, ended.denials)
+            if ended.reason in ("exited", "signalled"):  # which would pass for the line's status
+                return Result(Status.FAILED, "no_shell", "The shell ended before the line ran.")
+            return Result(ended.status, ended.reason, ended.message, list(ended.denials))
         grants = authority.spend(errand.ticket, needs)
+        bash.hold(Claim(needs, grants))
         if shell.rebinds(line):
             bash.rebindings = authority.digest((bash.rebindings, line))
         self._parts.events.emit(Event(EventKind.STARTED, errand.ticket.id, action=errand.action))
         timeout = authority.policy.limits.seconds(timeout) or limits.USUAL_TIMEOUT
-        self._errand, cwd, stop = errand, bash.cwd, None
-        runner.begin_line(bash.running, errand, needs, grants)
+        self._errand, cwd, stop, is_done = errand, bash.cwd, None, False
+        lines.begin(bash.running, errand)
         try:
-            with trio.move_on_after(timeout) as waiting:
+            with trio.move_on_after(timeout):
                 await bash.evaluate(line)
-            if waiting.cancelled_caught:
-                await bash.interrupt(older, stop := timed_out(timeout))
-            elif any(grant.scope is Scope.ONCE for grant in grants) and not bash.result:
-                await bash.kill_all_but(older)  # the approval was for the line, not for the shell
-        except BaseException:
-            with trio.CancelScope(shield=True):
-                await bash.interrupt(older, Stop(Status.FAILED, "cancelled", _CLOSED.message))
-            raise
+                is_done = True
         finally:
-            result = self._conclude(stop)
             with trio.CancelScope(shield=True):
-                await runner.end_line(bash.running, result, cwd)
+                if not is_done:
+                    await bash.interrupt(stop := timed_out(timeout))
+                elif any(grant.scope is Scope.ONCE for grant in grants):
+                    await bash.clear_line(_LOST)  # the approval was for the line, not the shell
+                result = await self._conclude(stop)
+                output, self._output = self._output, Output(authority.policy.limits.output)
+                self._errand = None
+                await lines.end(bash.running, result, output, cwd)
+        result.notices[:0], self._notices = self._notices, []
         return result
 
-    def _conclude(self, stop: Stop | None) -> Result:
+    async def _conclude(self, stop: Stop | None) -> Result:
         bash = self._bash
+        usage = None if bash.result else await bash.take_stock()
+        assert bash.process is not None
+        if bash.process.is_ending:  # then that is what stopped the line
+            await bash.until(lambda: False)
         if ended := bash.result:
-            result = Result(ended.status, ended.reason, ended.message, notices=ended.notices)
+            result = Result(ended.status, ended.reason, ended.message, usage=usage)
+            result.denials, result.notices = list(ended.denials), list(ended.notices)
             result.exit_code, result.signal = ended.exit_code, ended.signal
         else:
-            assert bash.process is not None
             bash.process.drain()
-            result = outcome.of_code(bash.status)
-        if stop:
+            result = outcome.of_code(bash.status, usage)
+        if stop and not (ended and bash.process.stopped):
             result.exit_code = None
             stop.put_into(result)
-        self._output.put_into(result)
-        self._output, self._errand = Output(self._parts.authority.policy.limits.output), None
         return result
 
     async def aclose(self) -> None:

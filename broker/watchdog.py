@@ -3,7 +3,7 @@
 import math
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 import trio
 from msgspec import Struct
@@ -15,24 +15,26 @@ from stockade.broker.result import Status
 from stockade.policy.limits import DEFAULTS, Limits
 
 _SOONEST, _LATEST = 0.01, 1.0
-_REST_FACTOR = 4  # sampling takes at most a fifth of one core
+_REST_FACTOR = 4  # each kind of sampling takes at most a fifth of one core
 
-# Each limit's name in a sentence, and how much of it a command can use up in a second. The next
-# sample is due before the nearest limit can have been reached at that pace.
-_LIMITS = {
-    "cpu": ("CPU time", os.cpu_count() or 1),
-    "memory": ("memory", 4e9),
-    "processes": ("processes", 5000),
-    "temp": ("temporary space", 2e9),
-    "file_size": ("the size of a file", 0),
+_WORDS = {
+    "cpu": "CPU time",
+    "memory": "memory",
+    "processes": "processes",
+    "temp": "temporary space",
+    "file_size": "the size of a file",
 }
+# How much a command can use up in a second. The next sample is due before the nearest limit can
+# have been reached at that pace.
+_PACES = {"cpu": os.cpu_count() or 1, "memory": 4e9, "processes": 5000}
+_TEMP_PACE = 2e9
 
 
 def exceeded(name: str, limits: Limits) -> Stop:
     value = getattr(limits, name)
     amount = {"cpu": f"{value:g} s", "processes": str(value)}.get(name, f"{value / 2**20:g} MiB")
     message = (
-        f"The command was stopped at its limit on {_LIMITS[name][0]}, {amount}; "
+        f"The command was stopped at its limit on {_WORDS[name]}, {amount}; "
         f"use less, or raise limits.{name}."
     )
     return Stop(Status.LIMIT, f"limit_{name}", message)
@@ -47,17 +49,22 @@ class Ward(Struct, eq=False):
     folders: Sequence[str]
     """Its temporary space, which the session's other commands share."""
     cpu_before: float
-    """What the sandbox's earlier commands used."""
+    """What the sandbox's earlier commands, or the shell's earlier lines, used."""
+    cpu: float = 0
     peak_memory: int = 0
+    left: dict[str, float] | None = None
+    """Of each limit, at the last sample."""
     written: int = 0
     filled_temp: bool = False
 
 
 class Watchdog:
+    """Trees and folders are sampled apart, or a large /tmp would delay the check on memory."""
+
     def __init__(self) -> None:
         self._wards: list[Ward] = []
         self._wanted = trio.Event()
-        self._sampling = trio.Lock()
+        self._measuring = trio.Lock()
         self._temp = 0
 
     def add(self, ward: Ward) -> None:
@@ -68,79 +75,101 @@ class Watchdog:
         if ward in self._wards:
             self._wards.remove(ward)
 
-    async def keep_watch(self) -> None:
+    async def watch_trees(self) -> None:
+        await self._repeat(self._sample_trees, _pause)
+
+    async def watch_temp(self) -> None:
+        await self._repeat(
+            self._sample_temp, lambda ward: (ward.limits.temp - self._temp) / _TEMP_PACE
+        )
+
+    async def _repeat(
+        self, sample: Callable[[], Awaitable[None]], pause: Callable[[Ward], float]
+    ) -> None:
+        rest = _SOONEST
         while True:
-            await self._wanted.wait()
-            pause = min((_pause(w.limits, {"temp": self._temp}) for w in self._wards), default=0)
-            await trio.sleep(max(pause, _SOONEST))
-            while self._wards:
-                await trio.sleep(await self._sample())
-            self._wanted = trio.Event()
+            while not self._wards:
+                if self._wanted.is_set():
+                    self._wanted = trio.Event()
+                await self._wanted.wait()
+            since, due = trio.current_time(), math.inf
+            while trio.current_time() < due:  # a new policy may bring one that cannot wait as long
+                due = min([due, *(since + max(pause(ward), rest) for ward in self._wards)])
+                await trio.sleep_until(min(due, trio.current_time() + _LATEST))
+            started = trio.current_time()
+            await self._or_end_all(sample())
+            rest = max(_SOONEST, _REST_FACTOR * (trio.current_time() - started))
 
-    async def _sample(self) -> float:
-        """How long the next one can wait."""
-        async with self._sampling:
-            return await self._sample_each(list(self._wards)) if self._wards else 0
-
-    async def _sample_each(self, wards: list[Ward]) -> float:
-        from stockade.broker import census
-
-        started, pause = trio.current_time(), _LATEST
-        trees = [(ward.sandbox.pid, ward.limits.memory) for ward in wards]
-        folders = {folder for ward in wards for folder in ward.folders}
+    async def _or_end_all(self, sampling: Awaitable[None]) -> None:
         try:
-            counts, temp = await trio.to_thread.run_sync(
-                lambda: (census.of_trees(trees), census.disk_usage(folders))
-            )
+            await sampling
         except (OSError, RuntimeError) as error:  # out of descriptors or threads
             message = f"The command was ended, as its limits could not be checked ({error})."
-            for ward in wards:
+            for ward in self._wards:
                 ward.process.stop(Stop(Status.FAILED, "sandbox_lost", message))
-            return _SOONEST
-        # The space is shared. Its growth is laid to one that wrote enough, or else to the newest.
-        growth, pairs = temp - self._temp, list(zip(wards, counts, strict=True))
-        writer, _ = max(
-            pairs[::-1], key=lambda p: (p[1].written - p[0].written) * 8 // max(growth, 1)
-        )
-        for ward, count in pairs:
-            used = {
-                "cpu": count.cpu - ward.cpu_before,
-                "memory": count.memory,
-                "processes": count.processes,
-                "temp": temp if ward is writer and growth > 0 else 0,
-            }
-            ward.written = count.written
-            if ward.process.exit is None:  # or its sandbox may be another command's by now
-                ward.peak_memory = max(ward.peak_memory, count.memory)
-            over = (name for name in used if used[name] > (getattr(ward.limits, name) or math.inf))
-            ward.filled_temp |= used["temp"] > ward.limits.temp
-            if ward.process.exit is None and (name := ward.sandbox.exceeded() or next(over, None)):
-                ward.process.stop(exceeded(name, ward.limits))
-            pause = min(pause, _pause(ward.limits, used | {"temp": temp}))
-        self._temp = temp
-        return max(pause, _SOONEST, _REST_FACTOR * (trio.current_time() - started))
 
-    async def judge(self, ward: Ward, output: Output) -> Stop | None:
-        """For a command that has ended: the limits that it met between two samples."""
-        limits, name = ward.limits, ward.sandbox.exceeded()
-        if ward.process.exit and ward.process.exit.status:
-            code = os.waitstatus_to_exitcode(ward.process.exit.status)
-            # A shell passes the signal on as a status, and a program that ignores it gets EFBIG.
-            is_told = code == 128 + signal.SIGXFSZ or output.holds(b"file too large")
-            if code == -signal.SIGXFSZ or (is_told and limits.file_size < DEFAULTS.file_size):
-                name = "file_size"
+    async def _sample_trees(self) -> None:
+        if not (wards := list(self._wards)):
+            return
+        from stockade.broker import census
+
+        counts = await trio.to_thread.run_sync(census.of_trees, _trees(wards))
+        for ward, count in zip(wards, counts, strict=True):
+            if ward.process.is_over:  # its sandbox may be another command's by now
+                continue
+            ward.cpu = count.cpu - ward.cpu_before
+            ward.peak_memory = max(ward.peak_memory, count.memory)
+            used = {"cpu": ward.cpu, "memory": count.memory, "processes": len(count.pids)}
+            ward.left = {n: (getattr(ward.limits, n) or math.inf) - used[n] for n in used}
+            over = (name for name, left in ward.left.items() if left < 0)
+            if name := ward.sandbox.exceeded() or next(over, None):
+                ward.process.stop(exceeded(name, ward.limits))
+
+    async def _sample_temp(self, suspect: Ward | None = None) -> None:
+        """The space is shared. Its growth is laid to one that wrote enough, or else to the
+        `suspect`, or else to the newest."""
+        async with self._measuring:
+            if not (wards := self._wards[::-1]):
+                return
+            from stockade.broker import census
+
+            folders, trees = {folder for ward in wards for folder in ward.folders}, _trees(wards)
+            temp, counts = await trio.to_thread.run_sync(
+                lambda: (census.disk_usage(folders), census.of_trees(trees))
+            )
+            growth, self._temp, shares = temp - self._temp, temp, {}
+            for ward, count in zip(wards, counts, strict=True):
+                shares[ward] = max(count.written - ward.written, 0) * 8 // max(growth, 1)
+                ward.written = count.written
+            writer = max(wards, key=lambda ward: (shares[ward], ward is suspect))
+            if growth > 0 and temp > writer.limits.temp:
+                writer.filled_temp = True
+                writer.process.stop(exceeded("temp", writer.limits))
+
+    async def judge(self, ward: Ward, code: int | None, output: Output) -> Stop | None:
+        """For a command or a line that has ended with that code, negative for a signal: the limits
+        that it met between two samples."""
+        limits = ward.limits
         if limits.temp < DEFAULTS.temp:
             with trio.CancelScope(shield=True):
-                await self._sample()
-        if ward.filled_temp:
-            name = "temp"
-        return exceeded(name, limits) if name else None
+                await self._or_end_all(self._sample_temp(ward))
+        if name := "temp" if ward.filled_temp else ward.sandbox.exceeded():
+            ward.process.stop(hit := exceeded(name, limits))  # a shell is still there
+            return hit
+        # A shell passes the signal on as a status, and a program that ignores it gets EFBIG.
+        if code == -signal.SIGXFSZ or (
+            code
+            and limits.file_size < DEFAULTS.file_size
+            and (code == 128 + signal.SIGXFSZ or output.holds(b"file too large"))
+        ):
+            return exceeded("file_size", limits)
+        return None
 
 
-def _pause(limits: Limits, used: dict[str, float]) -> float:
-    pauses = (
-        ((getattr(limits, name) or math.inf) - used.get(name, 0)) / pace
-        for name, (_, pace) in _LIMITS.items()
-        if pace
-    )
-    return min(_LATEST, *pauses)
+def _trees(wards: list[Ward]) -> list[tuple[int, int]]:
+    return [(ward.sandbox.pid, ward.limits.memory) for ward in wards]
+
+
+def _pause(ward: Ward) -> float:
+    left = ward.left or {name: getattr(ward.limits, name) or math.inf for name in _PACES}
+    return min(_LATEST, *(left[name] / pace for name, pace in _PACES.items()))

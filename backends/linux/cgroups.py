@@ -9,7 +9,8 @@ from stockade.policy.limits import Limits
 VARIABLE = "STOCKADE_CGROUP"
 REMEDY = (
     "limits on memory and processes are sampled; for hard ones, start Stockade under `systemd-run "
-    f"--user -p Delegate=yes -p DelegateSubgroup=main`, or name a delegated cgroup in {VARIABLE}"
+    "--user --pty --same-dir -p Delegate=yes -p DelegateSubgroup=main`, or name a delegated cgroup "
+    f"in {VARIABLE}"
 )
 _MOUNT = "/sys/fs/cgroup"
 

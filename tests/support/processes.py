@@ -9,6 +9,7 @@ import textwrap
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import psutil
 import trio
 
 HANG_LIMIT = 30
@@ -72,3 +73,21 @@ async def eventually(condition: Callable[[], object], limit: float = HANG_LIMIT)
             await trio.sleep(0.01)
         return True
     return False
+
+
+def living(processes: list[psutil.Process]) -> list[psutil.Process]:
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def descendants(name: str | None = None) -> list[psutil.Process]:
+    found = []
+    for process in living(psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if name in (None, process.name()):
+                found.append(process)
+    return found
