@@ -4,6 +4,7 @@ import functools
 import os
 
 import pytest
+import trio.testing
 
 import stockade
 
@@ -44,6 +45,12 @@ def scratch(monkeypatch):
         for name, value in folders.environment().items():
             monkeypatch.setenv(name, value)
         yield folders
+
+
+@pytest.fixture
+def clock():
+    """Trio's clock, which goes at the real pace and can also `jump`."""
+    return trio.testing.MockClock(rate=1)
 
 
 @pytest.fixture(params=BACKENDS)

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from stockade import Answer, Scope
 from stockade.broker.backlog import Backlog
 from support.policies import allow, deny, seeded
-from support.processes import HANG_LIMIT, descendants, eventually, living, python, started
-from support.reviewers import FOR_SESSION, Scripted
+from support.processes import HANG_LIMIT, eventually, living, python, started
+from support.reviewers import Scripted
 from support.scratch import listing
 
 SERVER = python("""
@@ -35,7 +35,7 @@ async def sees(job, pattern, cursor=0):
     return chunk
 
 
-async def test_a_server_answers_its_own_session_and_ends_with_it(open_session):
+async def test_a_server_answers_its_own_session_and_ends_with_it(scratch, open_session):
     async with open_session() as session, open_session() as other:
         job = await session.start(SERVER)
         port = int((await sees(job, r"port \d+\n")).text.split()[1])
@@ -43,7 +43,7 @@ async def test_a_server_answers_its_own_session_and_ends_with_it(open_session):
         stranger = await other.run(client(port))
         assert not stranger.ok and "served" not in stranger.stdout
         assert (session.jobs, other.jobs, job.result) == ([job], [], None)
-        servers = [p for p in descendants() if "create_server" in p.cmdline()[-1]]
+        servers = scratch.running("python3")
         assert servers
     assert living(servers) == []
     assert (job.result.status, job.result.reason) == ("cancelled", "session_closed")
@@ -93,25 +93,29 @@ def test_a_backlog_is_the_tail_of_the_text_however_it_was_cut(text, step, limit,
     assert (chunk.cursor, chunk.dropped) == (len(text), len(text[cursor:]) - len(chunk.text))
 
 
-async def test_a_signal_reaches_a_job_and_stop_ends_its_whole_tree(open_session):
+async def test_a_signal_reaches_a_job_and_stop_ends_its_whole_tree(scratch, open_session):
     async with open_session() as session:
         job = await session.start(
             "trap 'echo got' USR1; trap '' TERM; setsid sleep 60 & echo up; read; read"
         )
-        assert await eventually(lambda: descendants("sleep"))
+        assert await eventually(lambda: scratch.running("sleep"))
         await sees(job, "up")
         job.signal(signal.SIGUSR1)
         await job.write("\n")
         await sees(job, "got")
         result = await job.stop()
-        assert (result.status, result.reason, descendants("sleep")) == ("cancelled", "stopped", [])
+        assert (result.status, result.reason, scratch.running("sleep")) == (
+            "cancelled",
+            "stopped",
+            [],
+        )
 
 
-async def test_another_command_cannot_stop_a_job(open_session):
+async def test_another_command_cannot_stop_a_job(scratch, open_session):
     async with open_session() as session:
         job = await session.start("echo $$; exec cat")
         pid = int((await sees(job, "\n")).text)
-        (cat,) = descendants("cat")
+        (cat,) = scratch.running("cat")
         await session.run(f"kill -KILL {cat.pid}; kill -KILL {pid}")
         await job.write("alive\n")
         await sees(job, "alive")
@@ -198,19 +202,24 @@ async def test_narrowing_ends_a_job_and_widening_does_not(scratch, open_session,
         await session.set_policy(write=[str(scratch.outside)])
         await job.write("alive")
         await sees(job, "alive")
+        assert scratch.running("cat")
         await session.set_policy(**{key: ["data"]})
-        assert descendants("cat") == []
+        assert scratch.running("cat") == []
         assert (await job.wait(HANG_LIMIT)).reason == "policy_narrowed"
 
 
 @pytest.mark.parametrize("lapse", ["revoked", "expired"])
-async def test_a_lapsed_grant_ends_only_the_job_that_rests_on_it(scratch, open_session, lapse):
-    answer = FOR_SESSION if lapse == "revoked" else Answer(True, Scope.SESSION, expires_in=1)
+async def test_a_lapsed_grant_ends_only_the_job_that_rests_on_it(
+    scratch, open_session, clock, lapse
+):
+    answer = Answer(True, Scope.SESSION, expires_in=100)
     async with open_session(reviewer=Scripted(answer)) as session:
         bystander = await session.start("cat")
         job = await session.start("cat", write=[scratch.outside])
         if lapse == "revoked":
             session.revoke(session.grants[0].id)
+        else:
+            clock.jump(100)
         result = await job.wait(HANG_LIMIT)
         assert (result.status, result.reason) == ("cancelled", "grant_lapsed")
         assert bystander.result is None
@@ -309,8 +318,9 @@ trio.run(main, sys.argv[1])
 async def test_nothing_survives_a_killed_broker(scratch, backend):
     command = [sys.executable, "-I", "-c", _BUSY_BROKER, backend]
     with started(command, cwd=scratch.workspace) as broker:
-        assert await eventually(lambda: len(descendants("sleep")) == 6)
+        assert await eventually(lambda: len(scratch.running("sleep")) == 6)
         processes = psutil.Process(broker.pid).children(recursive=True)
+        processes += scratch.running("sleep") + scratch.running("bash")
         broker.kill()
         broker.wait(HANG_LIMIT)
     assert await eventually(lambda: not living(processes)), living(processes)

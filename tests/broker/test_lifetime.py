@@ -1,6 +1,5 @@
 """However a command or a session ends, no process, folder or descriptor of it remains."""
 
-import contextlib
 import os
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import psutil
 import pytest
 import trio
 
-from support.processes import HANG_LIMIT, eventually, started, through_cli, through_library
+from support.processes import HANG_LIMIT, eventually, living, started, through_cli, through_library
 
 # It ignores SIGTERM, and leaves a folder that an ordinary user cannot simply remove.
 STUBBORN = """
@@ -20,29 +19,14 @@ STUBBORN = """
 """
 
 
-def living(processes: list[psutil.Process]) -> list[psutil.Process]:
-    found = []
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                found.append(process)
-    return found
-
-
 def descendants() -> list[psutil.Process]:
     return living(psutil.Process().children(recursive=True))
-
-
-def sleepers(scratch) -> list[psutil.Process]:
-    """Found by their folder: those in a container do not descend from the broker."""
-    wanted = {"name": "sleep", "cwd": str(scratch.workspace)}
-    return living([each for each in psutil.process_iter(list(wanted)) if each.info == wanted])
 
 
 async def session_folder(scratch) -> Path:
     """Once STUBBORN is under way."""
     note = scratch.workspace / "home"
-    assert await eventually(lambda: note.exists() and len(sleepers(scratch)) == 2)
+    assert await eventually(lambda: note.exists() and len(scratch.running("sleep")) == 2)
     folder = Path(note.read_text().strip()).parent
     assert folder.is_dir()
     return folder
@@ -52,7 +36,7 @@ async def test_a_timeout_keeps_the_output_and_the_session(scratch, open_session)
     async with open_session() as session:
         result = await session.run(STUBBORN, timeout=2)
         assert (result.status, result.stdout) == ("timeout", "begun\n")
-        assert sleepers(scratch) == []
+        assert scratch.running("sleep") == []
         assert (await session.run(["true"])).status == "ok"
 
 
@@ -62,7 +46,7 @@ async def test_a_cancelled_command_is_dead_when_the_call_returns(scratch, open_s
             nursery.start_soon(session.run, STUBBORN)
             await session_folder(scratch)
             nursery.cancel_scope.cancel()
-        assert sleepers(scratch) == []
+        assert scratch.running("sleep") == []
         assert (await session.run(["true"])).status == "ok"
 
 
@@ -76,7 +60,7 @@ async def test_a_cancelled_session_leaves_nothing(scratch, open_session):
         nursery.start_soon(work)
         folder = await session_folder(scratch)
         processes = [process for process in descendants() if process not in before]
-        processes += sleepers(scratch)
+        processes += scratch.running("sleep")
         nursery.cancel_scope.cancel()
     assert living(processes) == []
     assert not folder.exists()
@@ -105,7 +89,7 @@ async def test_the_callers_exception_comes_out_as_itself_after_the_clean_up(open
 async def test_a_killed_broker_leaves_no_process_and_no_folder(scratch, backend, through):
     with started(through(backend, ["bash", "-c", STUBBORN]), cwd=scratch.workspace) as broker:
         folder = await session_folder(scratch)
-        processes = psutil.Process(broker.pid).children(recursive=True) + sleepers(scratch)
+        processes = psutil.Process(broker.pid).children(recursive=True) + scratch.running("sleep")
         broker.kill()
         broker.wait(HANG_LIMIT)
     assert await eventually(lambda: not living(processes)), living(processes)

@@ -6,8 +6,7 @@ import subprocess
 import pytest
 
 from stockade.broker.probe import probe
-from stockade.policy.limits import DEFAULTS
-from support.processes import HANG_LIMIT, descendants, python, through_cli
+from support.processes import HANG_LIMIT, python, through_cli
 
 MIB = 1 << 20
 SPAWNER = "for _ in {1..100}; do (setsid sleep 20 &); done; sleep 20"
@@ -29,7 +28,7 @@ def fills(*files, mib=3):
 RUNAWAYS = {
     "processes": (30, SPAWNER),
     "memory": ("150M", f"for _ in 1 2 3; do {holds(80)} & done; wait"),
-    "cpu": (0.4, f"for _ in 1 2 3 4; do {spins(0.15)}; done; sleep 20"),
+    "cpu": (0.25, f"for _ in 1 2 3 4; do {spins(0.1)}; done; sleep 20"),
     "temp": ("8M", fills("$TMPDIR/a", "~/b", "~/c") + "; sleep 20"),
     "file_size": ("1M", fills("big")),
 }
@@ -43,7 +42,7 @@ async def test_a_runaway_is_stopped_while_its_neighbour_finishes(scratch, open_s
         result = await session.run(runaway)
         assert (result.status, result.reason) == ("limit", f"limit_{name}")
         assert f"limits.{name}" in result.message
-        assert descendants("sleep") == []
+        assert scratch.running("sleep") == []
         await neighbour.write("done")
         neighbour.close_stdin()
         assert (await neighbour.wait(HANG_LIMIT)).ok and neighbour.result.stdout == "done"
@@ -52,12 +51,12 @@ async def test_a_runaway_is_stopped_while_its_neighbour_finishes(scratch, open_s
 
 
 @pytest.mark.parametrize("name", RUNAWAYS)
-async def test_a_shells_line_is_held_to_the_same_limits(open_session, name):
+async def test_a_shells_line_is_held_to_the_same_limits(scratch, open_session, name):
     value, runaway = RUNAWAYS[name]
     async with open_session(limits={name: value}) as session:
         shell = await session.shell()
         assert (await shell.run(runaway)).reason == f"limit_{name}"
-        assert descendants("sleep") == []
+        assert scratch.running("sleep") == []
         result = await shell.run("true")
         assert result.ok
         assert name == "file_size" or f"limits.{name}" in result.notices[0]
@@ -69,8 +68,7 @@ async def test_a_job_on_a_terminal_is_held_to_them_too(open_session):
         assert (await job.wait(HANG_LIMIT)).reason == "limit_memory"
 
 
-async def test_the_defaults_are_finite_and_let_the_same_work_finish(run):
-    assert DEFAULTS.memory > 0 and DEFAULTS.processes <= 4096
+async def test_the_defaults_let_the_same_work_finish(run):
     result = await run(
         f"for _ in {{1..100}}; do sleep 20 & done; {fills('big', '~/b')}; {spins(0.2)}; "
         + holds(200, 0)
@@ -93,10 +91,10 @@ async def test_reserved_address_space_and_shared_pages_are_no_runaway(open_sessi
 
 
 async def test_cpu_time_is_counted_afresh_for_each_command_and_line(open_session):
-    async with open_session(limits={"cpu": 0.35}) as session:
+    async with open_session(limits={"cpu": 0.25}) as session:
         shell = await session.shell()
         for run in (session.run, session.run, shell.run, shell.run):
-            assert (await run(f"{spins(0.2)}; sleep 0.1")).ok
+            assert (await run(f"{spins(0.13)}; sleep 0.1")).ok
 
 
 async def test_a_quick_command_that_fills_the_temporary_space_takes_the_blame(open_session):

@@ -1,9 +1,11 @@
 """A session runs so many commands at once, queues the rest, and lets idle sandboxes go."""
 
+import psutil
 import trio
 
+from stockade.broker.pool import IDLE_SECONDS
 from support.policies import deny
-from support.processes import HANG_LIMIT, descendants, eventually
+from support.processes import HANG_LIMIT, eventually, living
 from support.scratch import listing
 
 ONE = {"concurrent": 1}
@@ -45,13 +47,13 @@ async def test_no_more_run_at_once_than_the_limit(scratch, open_session):
     assert [result.status for result in results] == ["ok"] * 9
 
 
-async def test_commands_start_in_order_and_waiting_uses_no_timeout(scratch, open_session):
+async def test_commands_start_in_order_and_waiting_uses_no_timeout(scratch, open_session, clock):
     results = []
     async with open_session(limits=ONE) as session, trio.open_nursery() as nursery:
         await block(nursery, session, scratch)
         for number in range(8):
-            await queue(nursery, session, results, f"echo {number} >>log", timeout=0.5)
-        await trio.sleep(0.5)
+            await queue(nursery, session, results, f"echo {number} >>log", timeout=20)
+        clock.jump(21)
         (scratch.workspace / "go").touch()
     assert (scratch.workspace / "log").read_text().split() == list("01234567")
     assert all(result.ok for result in results)
@@ -103,13 +105,14 @@ async def test_jobs_and_shells_take_no_turn_but_have_their_own_bound(open_sessio
             assert (await session.start("cat")).result is None
 
 
-async def test_an_idle_sandbox_retires_and_a_quiet_job_does_not(open_session, monkeypatch):
-    monkeypatch.setattr("stockade.broker.pool.IDLE_SECONDS", 0.4)
+async def test_an_idle_sandbox_retires_and_a_quiet_job_does_not(open_session, clock):
     async with open_session() as session:
         job = await session.start(["cat"])
-        assert await eventually(lambda: descendants("cat"))
-        before = set(descendants())
         assert (await session.run(["true"])).ok
-        assert set(descendants()) > before
-        assert await eventually(lambda: set(descendants()) == before)
+        launchers = [psutil.Process(berth.sandbox.pid) for berth in session._runner.pool._idle]
+        clock.jump(IDLE_SECONDS / 2)
+        await trio.sleep(0.05)
+        assert len(living(launchers)) == 1
+        clock.jump(IDLE_SECONDS / 2)
+        assert await eventually(lambda: not living(launchers))
         assert (await session.run(["true"])).ok and job.result is None

@@ -5,7 +5,7 @@ import trio
 
 from stockade import Answer, Scope
 from support.policies import allow, ask, deny
-from support.processes import HANG_LIMIT, descendants, eventually, python
+from support.processes import HANG_LIMIT, eventually, python
 from support.reviewers import FOR_SESSION, Scripted
 from support.scratch import listing
 
@@ -107,7 +107,7 @@ async def test_after_an_exit_the_next_line_gets_a_new_shell_and_is_told(shell, l
 async def test_a_timeout_ends_the_whole_line_and_keeps_the_shell(scratch, shell, line):
     result = await shell.run(f"echo begun; {line}; : >rest", timeout=0.2)
     assert (result.status, result.stdout, result.exit_code) == ("timeout", "begun\n", None)
-    assert descendants("sleep") == []
+    assert scratch.running("sleep") == []
     assert await is_same(shell)
     assert listing(scratch.workspace) == []
 
@@ -121,16 +121,16 @@ async def test_a_timeout_as_a_line_is_read_or_as_it_ends_does_no_harm(scratch, s
     assert listing(scratch.workspace) == []
 
 
-async def test_cancelling_a_line_spares_what_earlier_lines_started(shell):
+async def test_cancelling_a_line_spares_what_earlier_lines_started(scratch, shell):
     await shell.run("tail -f /dev/null &")
     async with trio.open_nursery() as nursery:
         nursery.start_soon(shell.run, "sleep 60")
-        assert await eventually(lambda: descendants("sleep"))
+        assert await eventually(lambda: scratch.running("sleep"))
         nursery.cancel_scope.cancel()
-    assert (len(descendants("sleep")), len(descendants("tail"))) == (0, 1)
+    assert (len(scratch.running("sleep")), len(scratch.running("tail"))) == (0, 1)
     assert await is_same(shell)
     await shell.aclose()
-    assert descendants("tail") == []
+    assert scratch.running("tail") == []
     assert (await shell.run("true")).reason == "shell_closed"
 
 
@@ -151,7 +151,7 @@ async def test_closing_the_session_ends_a_line_at_once(scratch, open_session):
     async with trio.open_nursery() as nursery, open_session() as session:
         shell = await session.shell()
         nursery.start_soon(line)
-        assert await eventually(lambda: descendants("sleep"))
+        assert await eventually(lambda: scratch.running("sleep"))
     assert listing(scratch.workspace) == []
     assert (await shell.run("true")).reason == "session_closed"
 
@@ -239,7 +239,7 @@ async def test_a_one_time_grant_never_stays_with_a_shell(scratch, open_session):
         assert (await shell.run(f"touch {scratch.outside}/new")).status == "denied"
         shell = await session.shell()
         assert (await shell.run("sleep 60 & setsid sleep 60 & (sleep 60 &); echo $!")).ok
-        assert (descendants("sleep"), session.grants) == ([], [])
+        assert (scratch.running("sleep"), session.grants) == ([], [])
         assert (await shell.run("true")).ok
     assert listing(scratch.outside) == ["canary"]
 
@@ -261,22 +261,25 @@ async def test_no_line_runs_in_a_shell_that_has_lost_its_access(scratch, open_se
 
 @pytest.mark.parametrize("line", ["sleep 60", "sleep 60 &"])
 @pytest.mark.parametrize("lapse", ["revoked", "expired", "narrowed"])
-async def test_a_shell_ends_with_the_grant_of_a_line_that_still_runs(open_session, line, lapse):
-    answer = Answer(True, Scope.SESSION, expires_in=0.5 if lapse == "expired" else None)
+async def test_a_shell_ends_with_the_grant_of_a_line_that_still_runs(
+    scratch, open_session, clock, line, lapse
+):
+    answer = Answer(True, Scope.SESSION, expires_in=100)
     async with open_session(reviewer=Scripted(answer), commands=[ask("sleep")]) as session:
         shell = await session.shell()
         async with trio.open_nursery() as nursery:
             nursery.start_soon(shell.run, line)
-            if lapse != "expired":
-                assert await eventually(lambda: descendants("sleep"))
-                await trio.sleep(0.05)
+            assert await eventually(lambda: scratch.running("sleep"))
+            await trio.sleep(0.05)
             if lapse == "revoked":
                 session.revoke(session.grants[0].id)
             elif lapse == "narrowed":
                 await session.set_policy(commands=[deny("sleep")])
+            else:
+                clock.jump(100)
             assert await eventually(lambda: shell.result)
         assert shell.result.reason == ("policy_narrowed" if lapse == "narrowed" else "grant_lapsed")
-        assert descendants("sleep") == []
+        assert scratch.running("sleep") == []
 
 
 async def test_a_shell_outlives_the_grant_of_a_line_that_is_over(open_session):

@@ -66,15 +66,6 @@ def terminal() -> Iterator[tuple[int, int]]:
         os.close(device)
 
 
-async def eventually(condition: Callable[[], object], limit: float = HANG_LIMIT) -> bool:
-    """Whether `condition` comes true within `limit` seconds."""
-    with trio.move_on_after(limit):
-        while not condition():
-            await trio.sleep(0.01)
-        return True
-    return False
-
-
 def living(processes: list[psutil.Process]) -> list[psutil.Process]:
     found = []
     for process in processes:
@@ -84,10 +75,10 @@ def living(processes: list[psutil.Process]) -> list[psutil.Process]:
     return found
 
 
-def descendants(name: str | None = None) -> list[psutil.Process]:
-    found = []
-    for process in living(psutil.Process().children(recursive=True)):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if name in (None, process.name()):
-                found.append(process)
-    return found
+async def eventually(condition: Callable[[], object], limit: float = HANG_LIMIT) -> bool:
+    """Whether `condition` comes true within `limit` seconds."""
+    with trio.move_on_after(limit):
+        while not condition():
+            await trio.sleep(0.01)
+        return True
+    return False

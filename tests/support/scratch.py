@@ -12,7 +12,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from support.processes import HANG_LIMIT
+import psutil
+
+from support.processes import HANG_LIMIT, living
 
 # Not /tmp: that is private in a sandbox, which would make files there safe for the wrong reason.
 _PARENT = "/var/tmp"
@@ -82,6 +84,11 @@ class Scratch:
         paths = {"WS": self.workspace, "OUT": self.outside, "HOST_HOME": self.home, "XDG": self.xdg}
         exports = " ".join(f"{name}={shlex.quote(str(path))}" for name, path in paths.items())
         return ["/bin/bash", "-c", f"export {exports}\n{_FUNCTIONS}{script}"]
+
+    def running(self, name: str) -> list[psutil.Process]:
+        """Found by their folder: those in a container do not descend from the broker."""
+        everyone = (p for p in psutil.process_iter(["name", "cwd"]) if p.info["name"] == name)
+        return living([p for p in everyone if Path(p.info["cwd"] or "/").is_relative_to(self.root)])
 
     def host(self, script: str) -> str:
         """Run a script that must succeed, as the user would, and return its output."""
