@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 
 import pytest
 import trio.testing
@@ -13,6 +14,13 @@ pytest.register_assert_rewrite("support")
 from support.backends import BACKENDS, lacks  # noqa: E402
 from support.scratch import make_scratch  # noqa: E402
 from support.subjects import Confined, Unconfined  # noqa: E402
+
+# These are about Linux's own mechanisms, or use them to inject a fault.
+_OF_LINUX = [
+    *("*/test_*linux*", "*/backends/*landlock*", "*/backends/*docker*", "*/test_observer.py"),
+    *("*/test_discovery.py", "*/broker/test_guard.py", "*/test_letter_case.py"),
+]
+collect_ignore_glob = _OF_LINUX if sys.platform == "darwin" else []
 
 
 def pytest_configure(config):

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from support.backends import BACKENDS
 from support.processes import HANG_LIMIT, STOCKADE, eventually, started
 
 
@@ -146,7 +147,7 @@ def test_probe_shows_a_table_of_backends_and_protections(cli):
 
 def test_probe_gives_json_with_a_remedy_for_each_missing_protection(cli):
     reports = {r["name"]: r for r in json.loads(cli("probe", "--json").stdout)["backends"]}
-    assert reports["linux"]["available"] and reports["linux"]["protections"]["file_roots"]
+    assert reports[BACKENDS[0]]["available"] and reports[BACKENDS[0]]["protections"]["file_roots"]
     for report in reports.values():
         assert report["reason"]
         missing = {name for name, holds in report["protections"].items() if not holds}

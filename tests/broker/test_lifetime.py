@@ -55,7 +55,7 @@ async def test_a_cancelled_session_leaves_nothing(scratch, open_session):
         async with open_session() as session:
             await session.run(STUBBORN)
 
-    descriptors, before = os.listdir("/proc/self/fd"), descendants()
+    descriptors, before = os.listdir("/dev/fd"), descendants()
     async with trio.open_nursery() as nursery:
         nursery.start_soon(work)
         folder = await session_folder(scratch)
@@ -64,7 +64,7 @@ async def test_a_cancelled_session_leaves_nothing(scratch, open_session):
         nursery.cancel_scope.cancel()
     assert living(processes) == []
     assert not folder.exists()
-    assert set(os.listdir("/proc/self/fd")) <= set(descriptors)
+    assert set(os.listdir("/dev/fd")) <= set(descriptors)
 
 
 @pytest.mark.parametrize("delay", [0, 0.005, 0.02, 0.05])
