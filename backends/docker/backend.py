@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 import trio
 from msgspec.structs import replace
 
-from stockade.backends.docker import plan
 from stockade.backends.interface import (
     OtherSystem,
     Protection,
@@ -25,6 +24,7 @@ from stockade.policy.confinement import Confinement, Network
 if TYPE_CHECKING:
     from stockade.backends.docker.container import Container
     from stockade.backends.docker.engine import Engine
+    from stockade.backends.docker.plan import Layout
 
 _USUAL_SOCKETS = ("/var/run/docker.sock", "/run/docker", "/run/containerd")
 _NOT_BOUND = ("/proc", "/sys", "/dev")
@@ -59,7 +59,7 @@ class DockerBackend:
     async def _loopback(self) -> "Container":
         async with self._turn:
             engine = await self._connected()
-            from stockade.backends.docker import container
+            from stockade.backends.docker import container, plan
 
             if self._keeper and _has_gone(self._keeper.channel):
                 await self._drop_keeper()
@@ -92,7 +92,7 @@ class DockerBackend:
             return await self._open(engine, confinement, network)
 
     async def _open(self, engine: "Engine", asked: Confinement, network: str) -> Sandbox:
-        from stockade.backends.docker import container
+        from stockade.backends.docker import container, plan
         from stockade.backends.docker.sandbox import DockerSandbox
         from stockade.backends.linux.inside import wire
 
@@ -111,8 +111,8 @@ class DockerBackend:
             raise
         return sandbox
 
-    def _plan(self, engine: "Engine", asked: Confinement) -> tuple[Confinement, str, plan.Layout]:
-        from stockade.backends.docker import furnishing
+    def _plan(self, engine: "Engine", asked: Confinement) -> tuple[Confinement, str, "Layout"]:
+        from stockade.backends.docker import furnishing, plan
 
         entries = [f"/{name}" for name in sorted(os.listdir("/"))] if not asked.private else []
         links = [(path, os.readlink(path)) for path in entries if os.path.islink(path)]
@@ -153,6 +153,7 @@ def _has_gone(channel: socket.socket) -> bool:
 
 def _for_launcher(confinement: Confinement) -> dict[str, object]:
     """The mounts are the boundary. Landlock adds to it on a kernel that has it."""
+    from stockade.backends.docker import plan
     from stockade.backends.linux import plan as linux
     from stockade.backends.linux import ruleset
 

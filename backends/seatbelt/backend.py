@@ -9,17 +9,16 @@ from stockade.backends.interface import OtherSystem, Protection, Sandbox, Site, 
 from stockade.backends.seatbelt import macos
 from stockade.policy.confinement import Confinement
 
-_ELSEWHERE = "use the docker backend, or Linux"
 _LACKING = {
-    Protection.PRIVATE_TMP: f"/tmp is out of reach; have programs use $TMPDIR, or {_ELSEWHERE}",
+    Protection.PRIVATE_TMP: "/tmp is out of reach; have programs use $TMPDIR, or use Linux",
     Protection.PRIVATE_LOOPBACK: (
         "the loopback is the host's, so local servers are an opt-in: `local_servers = true` in the "
-        f"policy allows them, and opens every local service to commands; or {_ELSEWHERE}"
+        "policy allows them, and opens every local service to commands; or use Linux"
     ),
-    Protection.PRIVATE_PROCESSES: f"other processes can be listed; {_ELSEWHERE}",
-    Protection.HARD_LIMITS: f"memory and processes are sampled; {_ELSEWHERE}",
+    Protection.PRIVATE_PROCESSES: "other processes can be listed; use Linux",
+    Protection.HARD_LIMITS: "memory and processes are sampled; use Linux",
     Protection.OBSERVED_DENIALS: "the unified log comes late and may omit denials; use Linux",
-    Protection.KERNEL_ENDS_TREE: f"a search finds the processes to kill; {_ELSEWHERE}",
+    Protection.KERNEL_ENDS_TREE: "a search finds the processes to kill; use Linux",
 }
 
 

@@ -29,7 +29,7 @@ _FILES = (
     *("work/kept/read-only", "work/kept/hidden"),
 )
 _KEYCHAIN = ("com.apple.SecurityServer", "com.apple.securityd.xpc")
-_REMEDY = "use the docker backend, and report this with your version of macOS"
+_REMEDY = "report this with your version of macOS"
 
 
 class _Report(msgspec.Struct):

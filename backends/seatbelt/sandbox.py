@@ -31,7 +31,7 @@ class SeatbeltSandbox:
             self.tree = Tree(macos.LIBRARY, self._mark)
         except (OSError, AttributeError) as error:
             cause = f"this macOS cannot say which processes are in a sandbox ({error})"
-            raise Unavailable(cause, "use the docker backend") from None
+            raise Unavailable(cause, "report this with your version of macOS") from None
         self._count = 0
         self._trace = Trace()
         self._exit: Exit | None = None

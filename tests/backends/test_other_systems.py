@@ -19,9 +19,13 @@ for name in '''O_PATH O_TMPFILE O_NOATIME pidfd_open memfd_create eventfd pipe2 
 import stockade
 """
 IMPORT_ALL = """
+# The docker backend runs Linux's launcher, so only the module that refuses has to load.
+import stockade.backends.docker.backend
+LEFT_OUT = ("stockade.backends.linux", "stockade.backends.docker", "stockade.__main__")
+
 def load(package):
     for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
-        if not found.name.startswith(("stockade.backends.linux", "stockade.__main__")):
+        if not found.name.startswith(LEFT_OUT):
             print((module := importlib.import_module(found.name)).__name__)
             if found.ispkg:
                 load(module)
