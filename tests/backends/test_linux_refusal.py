@@ -1,27 +1,16 @@
-"""A9 to A11 and B22: when a step of the set-up fails, nothing runs.
-
-The broker starts under a seccomp filter that fails one call, as a strict host or container would.
-"""
+"""A9 to A11 and B22: when a step of the set-up fails, nothing runs."""
 
 import errno
+import functools
 import json
 import os
-import subprocess
 import sys
 
 import pytest
 
-from support.processes import HANG_LIMIT, STOCKADE, through_cli
+from support.faults import equals, fail, has_bit, run_under
+from support.processes import STOCKADE, through_cli
 
-UNDER_A_FILTER = """
-import json, os, sys, pyseccomp
-program = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
-for call, error, *tests in json.loads(sys.argv[1]):
-    arguments = (pyseccomp.Arg(at, pyseccomp.MASKED_EQ, mask, value) for at, mask, value in tests)
-    program.add_rule(pyseccomp.ERRNO(error), call, *arguments)
-program.load()
-os.execv(sys.argv[2], sys.argv[2:])
-"""
 THREADED_BROKER = """
 import json, threading, stockade, trio
 
@@ -35,18 +24,6 @@ trio.run(main)
 NEW_PIDS, SIOCSIFFLAGS, NEW_LISTENER, WAIT_KILLABLE = 0x20000000, 0x8914, 1 << 3, 1 << 5
 CAPBSET_DROP, SET_DUMPABLE, SET_SECUREBITS, SET_NO_NEW_PRIVS = 24, 4, 28, 38
 MARK = through_cli("linux", ["touch", "marker"], "--json")
-
-
-def fail(call, *tests, error=errno.EPERM):
-    return (call, error, *tests)
-
-
-def equals(position, value):
-    return (position, 0xFFFFFFFF, value)
-
-
-def has_bit(position, bit):
-    return (position, bit, bit)
 
 
 # Words of the cause, and of the remedy.
@@ -86,19 +63,7 @@ FAULTS = {
 
 @pytest.fixture
 def under(scratch):
-    def under(faults, command):
-        process = subprocess.run(
-            [sys.executable, "-I", "-c", UNDER_A_FILTER, json.dumps(faults), *command],
-            cwd=scratch.workspace,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=HANG_LIMIT,
-        )
-        assert "Traceback" not in process.stdout + process.stderr, process.stderr
-        return process
-
-    return under
+    return functools.partial(run_under, cwd=scratch.workspace)
 
 
 def test_the_command_runs_when_no_call_fails(scratch, under):

@@ -1,0 +1,200 @@
+"""What is particular to containers. The escape and workload suites run on this backend too."""
+
+import contextlib
+import gzip
+import hashlib
+import io
+import json
+import os
+import socket
+import subprocess
+import tarfile
+from pathlib import Path
+
+import docker
+import pytest
+import trio
+
+import stockade
+from support.faults import fail, run_under
+from support.processes import eventually, python, started, through_cli
+from support.web import serving
+
+PING = python("""
+    import socket, sys
+    with socket.socket(socket.AF_UNIX) as engine:
+        engine.connect(sys.argv[1])
+        engine.sendall(b"GET /_ping HTTP/1.0\\r\\n\\r\\n")
+        print(engine.recv(99))
+""")
+
+
+@pytest.fixture
+def backend():
+    return "docker"
+
+
+@pytest.fixture
+def engine():
+    with contextlib.closing(docker.APIClient(os.environ["DOCKER_HOST"], version="auto")) as api:
+        yield api
+
+
+def engine_socket() -> str:
+    return os.environ["DOCKER_HOST"].removeprefix("unix://")
+
+
+async def label_of(session) -> str:
+    return Path((await session.run("printf %s ~")).stdout).parent.name
+
+
+def containers(engine, label: str) -> list[dict]:
+    return engine.containers(all=True, filters={"label": f"stockade.session={label}"})
+
+
+@pytest.mark.parametrize(
+    ("faults", "expected"),
+    [([], "linux"), ([fail("unshare"), fail("landlock_restrict_self")], "docker")],
+    ids=["control", "no Linux backend"],
+)
+def test_auto_falls_back_and_the_result_names_the_backend(scratch, faults, expected):
+    command = through_cli("auto", scratch.bash("touch marker; cat $OUT/canary"), "--json")
+    result = json.loads(run_under(faults, command, scratch.workspace).stdout)
+    assert result["backend"] == expected
+    assert (scratch.workspace / "marker").exists()
+    assert scratch.secret not in result["stdout"]
+
+
+async def test_a_remote_engine_is_refused_and_not_dialled(scratch, run, monkeypatch):
+    with serving(scratch.outside) as server:
+        monkeypatch.setenv("DOCKER_HOST", f"tcp://{server.address}")
+        result = await run("touch marker")
+    assert (result.status, server.connections) == ("unavailable", 0)
+    assert "remote" in result.message
+    assert not (scratch.workspace / "marker").exists()
+
+
+async def test_a_container_is_locked_down_reused_and_removed(open_session, engine):
+    async with open_session() as session:
+        label = await label_of(session)
+        before = {each["Id"] for each in containers(engine, label)}
+        result = await session.run("id -u; id -un; grep -E '^(CapBnd|NoNewPrivs)' /proc/$$/status")
+        assert before and {each["Id"] for each in containers(engine, label)} == before
+        for identity in before:
+            assert engine.inspect_container(identity)["HostConfig"]["ReadonlyRootfs"]
+    name = subprocess.check_output(["id", "-un"], text=True).strip()
+    assert result.stdout.split() == [
+        str(os.getuid()),
+        name,
+        "CapBnd:",
+        "0" * 16,
+        "NoNewPrivs:",
+        "1",
+    ]
+    assert containers(engine, label) == []
+
+
+async def test_containers_go_with_a_killed_broker(scratch, engine):
+    note = scratch.workspace / "home"
+    command = through_cli("docker", ["sh", "-c", "echo ~ > new; mv new home; sleep 60"])
+    with started(command, cwd=scratch.workspace):
+        assert await eventually(note.exists)
+        label = Path(note.read_text().strip()).parent.name
+        assert containers(engine, label)
+    assert await eventually(lambda: not containers(engine, label))
+
+
+@pytest.mark.parametrize("profile", ["workspace-write", "full-access"])
+async def test_the_engines_socket_is_never_inside(scratch, open_session, profile):
+    line = f"{PING} {engine_socket()}"
+    assert "200 OK" in scratch.host(line)
+    async with open_session(profile, read=[os.path.dirname(engine_socket())]) as session:
+        result = await session.run(line)
+    assert result.exit_code == 1 and "200 OK" not in result.stdout, result.message
+
+
+async def test_a_container_that_the_engine_ends_gives_a_clear_result(open_session, engine):
+    async with open_session() as session:
+        label = await label_of(session)
+        job = await session.start("echo begun; sleep 60")
+        await job.wait_for("begun")
+        for each in containers(engine, label):
+            engine.kill(each["Id"])
+        assert (await job.wait()).reason == "sandbox_lost"
+        assert (await session.run("true")).ok
+
+
+async def test_a_command_outlives_its_engine_and_the_next_sandbox_is_refused(
+    scratch, open_session, monkeypatch
+):
+    """The tests share one engine, so this one reaches it through a relay, and ends that."""
+    real, path = engine_socket(), scratch.root / "relay"
+
+    async def pump(source, sink, scope):
+        with contextlib.suppress(trio.BrokenResourceError):
+            async for data in source:
+                await sink.send_all(data)
+        scope.cancel()
+
+    async def relay(near):
+        async with await trio.open_unix_socket(real) as far, trio.open_nursery() as both:
+            both.start_soon(pump, near, far, both.cancel_scope)
+            both.start_soon(pump, far, near, both.cancel_scope)
+
+    listener = trio.socket.socket(socket.AF_UNIX)
+    await listener.bind(str(path))
+    listener.listen()
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{path}")
+    async with open_session() as session:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(trio.serve_listeners, relay, [trio.SocketListener(listener)])
+            job = await session.start("sleep 60")
+            assert job.result is None
+            nursery.cancel_scope.cancel()
+        refused = await session.run("touch marker")
+        assert (await job.stop()).reason == "stopped"
+    assert refused.status == "unavailable" and "does not answer" in refused.message
+    assert not (scratch.workspace / "marker").exists() and not scratch.running("sleep")
+
+
+def publish_busybox(registry) -> None:
+    with tarfile.open(fileobj=(layer := io.BytesIO()), mode="w") as archive:
+        archive.add("/bin/busybox", "tools/busybox")
+
+    def blob(kind: str, data: bytes) -> dict:
+        digest = f"sha256:{hashlib.sha256(data).hexdigest()}"
+        registry.pages[f"/v2/tiny/blobs/{digest}"] = lambda page: page.answer(data)
+        return {"mediaType": f"application/vnd.docker.{kind}", "size": len(data), "digest": digest}
+
+    unpacked = f"sha256:{hashlib.sha256(layer.getvalue()).hexdigest()}"
+    config = {"os": "linux", "config": {"Env": ["PATH=/tools"]}}
+    config["rootfs"] = {"type": "layers", "diff_ids": [unpacked]}
+    manifest = {
+        "schemaVersion": 2,
+        "mediaType": "application/vnd.docker.distribution.manifest.v2+json",
+        "config": blob("container.image.v1+json", json.dumps(config).encode()),
+        "layers": [blob("image.rootfs.diff.tar.gzip", gzip.compress(layer.getvalue()))],
+    }
+    registry.pages["/v2/"] = lambda page: page.answer(b"{}")
+    text = json.dumps(manifest).encode()
+    for name in ("1", f"sha256:{hashlib.sha256(text).hexdigest()}"):
+        registry.pages[f"/v2/tiny/manifests/{name}"] = lambda page: page.answer(
+            text, Content_Type=manifest["mediaType"]
+        )
+
+
+async def test_an_image_is_pulled_with_progress_and_a_missing_one_is_named(scratch, engine, caplog):
+    async def run_in(image, line):
+        async with stockade.open_session(scratch.workspace, backend="docker", image=image) as each:
+            return await each.run(["busybox", "sh", "-c", line])
+
+    with serving(scratch.home) as registry:
+        publish_busybox(registry)
+        missing = await run_in(f"{registry.address}/absent:1", "true")
+        line = f": > made; busybox cat {scratch.outside}/canary; test ! -e /usr/bin/git"
+        result = await run_in(image := f"{registry.address}/tiny:1", line)
+    assert missing.status == "unavailable" and "absent:1 is missing" in missing.message
+    assert result.ok and scratch.secret not in result.stdout, result.message
+    assert (scratch.workspace / "made").exists()
+    assert "Pull complete" in caplog.text
+    engine.remove_image(image)
