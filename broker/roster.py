@@ -23,7 +23,7 @@ GRANT_LAPSED = Stop(
     "grant_lapsed",
     "The command was ended, as an approval that it used has lapsed.",
 )
-_NARROWED = Stop(
+NARROWED = Stop(
     Status.CANCELLED,
     "policy_narrowed",
     "The command was ended, as the policy no longer allows all that it had.",
@@ -68,10 +68,10 @@ class Roster:
     def end_those_beyond(self, held: dict[Running, Confinement], survey: Survey | None) -> None:
         """End the commands that a new policy would not have started as they are."""
         for running, confinement in held.items():
-            if survey is None or self._is_beyond(running, confinement, survey):
-                running.ward.process.stop(_NARROWED)
+            if survey is None or self.is_beyond(running, confinement, survey):
+                running.ward.process.stop(NARROWED)
 
-    def _is_beyond(self, running: Running, confinement: Confinement, survey: Survey) -> bool:
+    def is_beyond(self, running: Running, confinement: Confinement, survey: Survey) -> bool:
         policy = self._authority.policy
         needs = (need for claim in running.claims for need in claim.needs)
         return (

@@ -21,7 +21,7 @@ from stockade.broker.pool import Berth, Pool
 from stockade.broker.premises import Premises
 from stockade.broker.process import Process, Wiring
 from stockade.broker.result import Result, Usage
-from stockade.broker.roster import GRANT_LAPSED, Claim, Roster, Running
+from stockade.broker.roster import GRANT_LAPSED, NARROWED, Claim, Roster, Running
 from stockade.broker.turns import Turns
 from stockade.broker.watchdog import Ward, Watchdog
 from stockade.policy import limits
@@ -258,6 +258,9 @@ class Runner:
                 await berth.aclose()
         if tenant.failure:
             result = outcome.of_refusal(tenant.failure, ran=True)
+            is_new_policy = policy is not self._authority.policy
+            if is_new_policy and self.roster.is_beyond(running, confinement, self._guard.last):
+                hit = NARROWED  # a sandbox that cannot follow is ended before the policy ends it
         if stop := process.stopped or hit:
             stop.put_into(result)
         if ward.peak_memory > (result.usage.peak_memory if result.usage else 0):

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import zlib
 
 import pytest
 import trio.testing
@@ -30,17 +31,30 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    dropped = [item for item in items if _does_not_apply(item)]
+    dropped = {item for item in items if _does_not_apply(item) or _is_the_other_users(item)}
     if dropped:
-        config.hook.pytest_deselected(items=dropped)
+        config.hook.pytest_deselected(items=list(dropped))
         items[:] = [item for item in items if item not in dropped]
 
 
-def _does_not_apply(item):
-    marks = list(item.iter_markers("needs"))
-    if not marks:
+def _is_the_other_users(item):
+    """Containers are slow to start, so ci/test has its two users share the suites on Docker.
+
+    Both run the self-test and that backend's own tests.
+    """
+    half = os.environ.get("STOCKADE_TEST_HALF")
+    if not half or _backend_of(item) != "docker" or item.path.name == "test_selftest.py":
         return False
-    backend = item.callspec.params.get("backend") or item.callspec.params["subject"]
+    return zlib.crc32(item.nodeid.encode()) % 2 != int(half)
+
+
+def _backend_of(item):
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    return params.get("backend") or params.get("subject")
+
+
+def _does_not_apply(item):
+    backend, marks = _backend_of(item), item.iter_markers("needs")
     return backend in BACKENDS and any(lacks(backend, *mark.args) for mark in marks)
 
 
