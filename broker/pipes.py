@@ -1,9 +1,13 @@
 """The pipes for a command's output. A warm sandbox keeps them, which saves a tenth of a run."""
 
+import contextlib
+import fcntl
 import os
 import select
+import sys
 from typing import Literal
 
+CHUNK = 1 << 18
 Stream = Literal["stdout", "stderr"]
 _STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
 
@@ -23,6 +27,9 @@ class Pipes:
         except OSError:
             self.close()
             raise
+        if sys.platform == "linux":  # so that a busy writer need not wait for the next read
+            with contextlib.suppress(PermissionError):
+                fcntl.fcntl(self.writers[0], fcntl.F_SETPIPE_SZ, CHUNK)
 
     def are_empty(self) -> bool:
         return not self._poll.poll(0)

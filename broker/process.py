@@ -18,7 +18,7 @@ from msgspec import Struct
 
 from stockade.backends.interface import Command, Exit, Sandbox, SandboxLost
 from stockade.broker.nurseries import unwrapped
-from stockade.broker.pipes import Pipes, Stream
+from stockade.broker.pipes import CHUNK, Pipes, Stream
 from stockade.broker.result import Result, Status
 
 Sink = Callable[[Stream, bytes], Awaitable[None] | None]
@@ -27,8 +27,7 @@ _MOMENT = 0.002
 _QUICK = 0.005  # a command that ends this soon never needs a task to read its output
 _GRACE = 0.3  # from SIGTERM to SIGKILL: enough for git to remove its locks
 _GATHER = 0.001  # a reader that is woken by every small write slows the writer down
-_CHUNK = 1 << 16
-_MAX_LEFT_IN_PIPE = 1 << 20
+_SMALL_READ, _MAX_LEFT_IN_PIPE = 1 << 15, 1 << 20
 
 
 class Wiring(Struct, frozen=True):
@@ -169,7 +168,7 @@ class Process:
         descriptor, sink, left = self._outputs[stream], self._wiring.sink, _MAX_LEFT_IN_PIPE
         while left > 0:  # another of the session's commands may have been handed the pipe
             try:
-                data = os.read(descriptor, _CHUNK)
+                data = os.read(descriptor, CHUNK)
             except BlockingIOError:
                 if self.is_over:
                     return
@@ -191,7 +190,7 @@ class Process:
                 return
             if self.is_over:
                 left -= len(data)
-            elif len(data) < _CHUNK // 2 and self._terminal is None:
+            elif len(data) < _SMALL_READ and self._terminal is None:
                 await trio.sleep(_GATHER)
             else:
                 await trio.lowlevel.checkpoint()

@@ -114,13 +114,14 @@ finish() {
 # What a script can ask for
 
 # need_packages [NAME...]: install those of packages.txt that are missing; by default, all.
+# Set `package_list` to use another file.
 need_packages() {
     local package probe missing=() sudo=()
     while read -r package probe; do
         [[ -n $package && $package != '#'* ]] || continue
         [[ $# == 0 || " $* " == *" $package "* ]] || continue
         as_ordinary_user sh -c "cd / && $probe" </dev/null &>/dev/null || missing+=("$package")
-    done <"$checkout/ci/packages.txt"
+    done <"${package_list:-$checkout/ci/packages.txt}"
     ((${#missing[@]})) || return 0
 
     is_root || sudo=(sudo -n)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 
+from stockade.backends.interface import Unavailable
 from stockade.policy.limits import Limits
 
 VARIABLE = "STOCKADE_CGROUP"
@@ -78,7 +79,12 @@ class Cgroup(Counters):
             _write(f"{self._folder}/memory.swap.max", 0)
         _write(f"{self._folder}/memory.oom.group", 1)
         _write(f"{self._folder}/pids.max", min(limits.processes + 1, 1 << 22))
-        _write(f"{self._folder}/cgroup.procs", launcher)
+        try:
+            _write(f"{self._folder}/cgroup.procs", launcher)
+        except PermissionError:
+            parent = os.path.dirname(keepers)
+            cause = f"no process can be moved into {parent} from outside it"
+            raise Unavailable(cause, "start Stockade in a child of that cgroup") from None
         super().__init__(f"{self._folder}/memory.events", f"{self._folder}/pids.events")
 
     def remove(self) -> None:

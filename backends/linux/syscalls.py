@@ -165,6 +165,7 @@ def number(name: str) -> int:
 def compile_filter(rules: Iterable[Rule]) -> bytes:
     library = _libseccomp()
     program = library.SyscallFilter(_ALLOW)
+    program.set_attr(library.Attr.CTL_OPTIMIZE, 2)  # a binary search, and not a list
     for action, name, tests in rules:
         if (call := number(name)) >= 0:
             program.add_rule(action, call, *(library.Arg(*test) for test in tests))

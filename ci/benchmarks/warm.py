@@ -29,7 +29,7 @@ async def find(bench: Bench) -> list[Row]:
         return await compare(
             Contender("subprocess.run", bare(argv, capture=True)),
             Contender("session.run", confined(session, argv), target=1.1),
-            rounds=15,
+            rounds=31,
         )
 
 
