@@ -86,6 +86,11 @@ def layout(confinement: Confinement, disk: Disk) -> Layout:
             closed[path] = 0o111
         else:
             binds[path] = Bind(disk.closed_folder if path in disk.folders else disk.closed_file)
+    # The engine would make a repository's top as root, and git trusts only its user's own.
+    for top in (os.path.dirname(path) for path in table if path.endswith("/.git")):
+        has_links = any(paths.within(link, top) for link, _ in confinement.links)
+        if top != "/" and not has_links and not paths.nearest(top, {*binds, *closed}):
+            closed[top] = 0o755
     # Before version 25, a read-only bind left the mounts in it writable. So each is bound alone.
     for point in disk.mount_points:
         holder = paths.nearest(point, table)

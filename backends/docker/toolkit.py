@@ -3,11 +3,11 @@
 import functools
 import os
 import subprocess
+import sys
 import sysconfig
 
 from msgspec import Struct
 
-import stockade
 from stockade import backends
 from stockade.backends import interpreter
 from stockade.backends.interface import Unavailable
@@ -44,7 +44,7 @@ def toolkit() -> Toolkit:
     sources = {
         "python": lister[0],
         "library": library,
-        "code/stockade/__init__.py": stockade.__file__,
+        "code/stockade/__init__.py": sys.modules["stockade"].__file__ or "",
         "code/stockade/backends": backends.__path__[0],
         **dict(zip(["loader"], loaders, strict=False)),
         **{f"shared/{number}.so": path for number, path in enumerate(shared)},
