@@ -5,7 +5,8 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, TypeVar
 
 import trio
 
@@ -20,14 +21,18 @@ from stockade.backends.interface import (
 )
 from stockade.backends.linux import cgroups
 from stockade.policy.confinement import Confinement, Network
+from stockade.policy.limits import Limits
 
-_MAIN = "stockade.backends.linux.inside.keeper:main"
+if TYPE_CHECKING:
+    from stockade.backends.linux.sandbox import WardedSandbox
+
+_Built = TypeVar("_Built", bound="WardedSandbox")
 
 
 class Keeper:
-    """The process that holds a session's namespaces."""
+    """The process from which a session's sandboxes are forked."""
 
-    def __init__(self, site: Site, network: Network) -> None:
+    def __init__(self, main: str, site: Site, network: Network) -> None:
         try:
             parent = cgroups.delegated()
         except OSError as error:
@@ -39,7 +44,7 @@ class Keeper:
         with theirs:
             try:
                 self.process = subprocess.Popen(
-                    interpreter.command(_MAIN, self.cgroup, *numbers),
+                    interpreter.command(main, self.cgroup, *numbers),
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
@@ -52,6 +57,32 @@ class Keeper:
                 self.channel.close()
                 raise
 
+    async def build(
+        self,
+        make: Callable[[socket.socket, socket.socket], _Built],
+        order: Callable[[_Built], dict[str, object]],
+        limits: Limits,
+    ) -> _Built:
+        """`make` takes the broker's ends of the sockets to the warden and to the launcher."""
+        from stockade.backends.linux import sandbox
+        from stockade.backends.linux.inside import wire
+
+        warden, for_warden = sandbox.channel()
+        with for_warden:
+            launcher, for_launcher = sandbox.channel()
+            opened = make(warden, launcher)
+            try:
+                with for_warden, for_launcher:
+                    ends = [for_warden.fileno(), for_launcher.fileno()]
+                    wire.order(self.channel, (order(opened),), ends)
+                await opened.wait_until_built()
+                if self.cgroup:
+                    opened.cgroup = cgroups.Cgroup(self.cgroup, opened.pid, limits)
+            except BaseException:
+                await opened.aclose()
+                raise
+        return opened
+
     async def aclose(self) -> None:
         self.channel.shutdown(socket.SHUT_WR)
         with trio.move_on_after(10, shield=True):
@@ -63,6 +94,7 @@ class Keeper:
 
 class LinuxBackend:
     name = "linux"
+    _KEEPER = "stockade.backends.linux.inside.keeper:main"
 
     def __init__(self, site: Site) -> None:
         if sys.platform != "linux":
@@ -70,7 +102,7 @@ class LinuxBackend:
         self._site = site
         self._keepers: dict[Network, Keeper] = {}
         with contextlib.suppress(OSError):  # `open` tries again, and reports it
-            self._keepers[site.network] = Keeper(site, site.network)
+            self._keepers[site.network] = Keeper(self._KEEPER, site, site.network)
 
     def lacks(self, confinement: Confinement) -> Mapping[Protection, str]:
         return {} if cgroups.delegated() else {Protection.HARD_LIMITS: cgroups.REMEDY}
@@ -86,41 +118,26 @@ class LinuxBackend:
 
     async def open(self, confinement: Confinement, proxy_port: int) -> Sandbox:
         with starting():
-            return await self._open(confinement)
+            return await self._open(confinement, proxy_port)
 
     def _keeper(self, network: Network) -> Keeper:
         keeper = self._keepers.get(network)
         if keeper is None or keeper.process.poll() is not None:
             if keeper:
                 keeper.channel.close()
-            keeper = self._keepers[network] = Keeper(self._site, network)
+            keeper = self._keepers[network] = Keeper(self._KEEPER, self._site, network)
         return keeper
 
-    async def _open(self, confinement: Confinement) -> Sandbox:
+    async def _open(self, confinement: Confinement, proxy_port: int) -> Sandbox:
         keeper = self._keeper(confinement.network)
         from stockade.backends.linux import plan, ruleset, sandbox
-        from stockade.backends.linux.inside import wire
 
         order = plan.for_launcher(confinement) | {
             "mounts": plan.mount_steps(confinement),
             "pins": plan.pins(confinement),
             "ruleset": ruleset.plan(plan.landlock_rules(confinement), ruleset.kernel_abi()),
         }
-        warden, for_warden = sandbox.channel()
-        with for_warden:
-            launcher, for_launcher = sandbox.channel()
-            opened = sandbox.WardedSandbox(warden, launcher)
-            try:
-                with for_warden, for_launcher:
-                    ends = [for_warden.fileno(), for_launcher.fileno()]
-                    wire.order(keeper.channel, (order,), ends)
-                await opened.wait_until_built()
-                if keeper.cgroup:
-                    opened.cgroup = cgroups.Cgroup(keeper.cgroup, opened.pid, confinement.limits)
-            except BaseException:
-                await opened.aclose()
-                raise
-        return opened
+        return await keeper.build(sandbox.WardedSandbox, lambda _: order, confinement.limits)
 
     async def aclose(self) -> None:
         while self._keepers:

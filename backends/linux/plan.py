@@ -4,13 +4,14 @@ import os
 import resource
 
 from stockade.backends.linux import ruleset, syscalls
-from stockade.backends.linux.inside import mounts, observer
+from stockade.backends.linux.inside import mounts
 from stockade.backends.linux.inside.mounts import NO_DEVICES, NO_EXEC, NO_SUID, READ_ONLY, Step
+from stockade.backends.linux.inside.places import FREE, OUTSIDE, PINNED, PROTECTED, SHADOW, Table
 from stockade.policy import paths
 from stockade.policy.confinement import Access, Confinement
 
 _INERT = NO_SUID | NO_DEVICES | NO_EXEC
-_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _DEVICE_LINKS = {
     "fd": "/proc/self/fd",
     "stdin": "/proc/self/fd/0",
@@ -55,7 +56,7 @@ def mount_steps(confinement: Confinement) -> list[Step]:
         steps.append(_step(mounts.FOLDER, "/", "755", _INERT))
     if confinement.private:
         steps.append(_step(mounts.FOLDER, "/dev", "755", _INERT))
-        steps += [_step(mounts.BIND, f"/dev/{n}", f"/dev/{n}", READ_ONLY) for n in _DEVICES]
+        steps += [_step(mounts.BIND, f"/dev/{n}", f"/dev/{n}", READ_ONLY) for n in DEVICES]
         steps += [_step(mounts.LINK, f"/dev/{n}", target) for n, target in _DEVICE_LINKS.items()]
     for path, source in shadows(confinement).items():
         steps.append(_step(mounts.BIND, path, source, NO_DEVICES))
@@ -91,7 +92,7 @@ def landlock_rules(confinement: Confinement) -> dict[str, int]:
     if not confinement.private:
         return {"/": ruleset.EVERYTHING}
     rules = {"/": ruleset.LIST, "/proc": ruleset.READ, "/dev/pts": ruleset.DEVICE}
-    rules |= {f"/dev/{name}": ruleset.DEVICE for name in _DEVICES}
+    rules |= {f"/dev/{name}": ruleset.DEVICE for name in DEVICES}
     table = visible(confinement)
     rules |= {path: ruleset.READ for path in confinement.readable if path in table}
     for path in filter(table.__contains__, confinement.writable):
@@ -104,14 +105,14 @@ def landlock_rules(confinement: Confinement) -> dict[str, int]:
     return rules
 
 
-def places(confinement: Confinement) -> observer.Places:
-    table = dict.fromkeys(confinement.pinned, observer.PINNED)
-    table |= dict.fromkeys([f"/dev/{name}" for name in (*_DEVICES, "pts", "ptmx")], observer.FREE)
-    table |= dict.fromkeys(shadows(confinement), observer.SHADOW)
-    table |= dict.fromkeys(confinement.readable, observer.OUTSIDE)
-    table |= dict.fromkeys(confinement.writable, observer.FREE)
+def places(confinement: Confinement) -> Table:
+    table = dict.fromkeys(confinement.pinned, PINNED)
+    table |= dict.fromkeys([f"/dev/{name}" for name in (*DEVICES, "pts", "ptmx")], FREE)
+    table |= dict.fromkeys(shadows(confinement), SHADOW)
+    table |= dict.fromkeys(confinement.readable, OUTSIDE)
+    table |= dict.fromkeys(confinement.writable, FREE)
     protected = (*confinement.read_only, *confinement.hidden, *confinement.reserved)
-    table |= dict.fromkeys(protected, observer.PROTECTED)
+    table |= dict.fromkeys(protected, PROTECTED)
     encoded = {os.fsencode(path): place for path, place in table.items()}
     return encoded, list(confinement.reserved_patterns)
 

@@ -26,7 +26,8 @@ _SCOPES_SINCE = 6
 
 LIST = int(FSAccess.READ_DIR)
 READ = int(FSAccess.READ_FILE | FSAccess.EXECUTE) | LIST
-DEVICE = READ | int(FSAccess.WRITE_FILE | FSAccess.TRUNCATE | FSAccess.IOCTL_DEV)
+CONTROL = int(FSAccess.IOCTL_DEV)
+DEVICE = READ | int(FSAccess.WRITE_FILE | FSAccess.TRUNCATE) | CONTROL
 EVERYTHING = sum(_ADDED.values())
 # A socket that the host made in a writable root stays out of reach.
 WRITE = EVERYTHING & ~(int(FSAccess.MAKE_CHAR | FSAccess.MAKE_BLOCK | FSAccess.IOCTL_DEV))

@@ -10,7 +10,7 @@ import socket
 import trio
 
 from stockade.backends.interface import Call, Command, Exit, SandboxLost, Trace, Unavailable
-from stockade.backends.linux import plan
+from stockade.backends.linux import plan, syscalls
 from stockade.backends.linux.cgroups import Cgroup
 from stockade.backends.linux.inside import launcher, wire
 from stockade.policy.confinement import Confinement
@@ -34,6 +34,8 @@ _STEPS = {
     ),
     "landlock": ("Landlock could not be applied", "allow its system calls, or use another backend"),
     "capabilities": ("capabilities could not be dropped", "allow capset and prctl"),
+    "listener": syscalls.NO_LISTENER,
+    "services": ("it has used a local service that is no longer allowed", "run it again"),
     "seccomp": ("the seccomp filter was refused", "use a kernel with CONFIG_SECCOMP_FILTER"),
 }
 

@@ -47,7 +47,7 @@ _NEW_USER_NAMESPACE = 0x10000000
 # Where each call takes a file's mode. A setuid file would hand this user's rights to the others.
 _MODE_AT = {"chmod": 1, "fchmod": 1, "fchmodat": 2, "fchmodat2": 2, "creat": 1, "mknod": 1}
 _MODE_AT |= {"mknodat": 2}
-_OPEN_FLAGS_AT = {"open": 1, "openat": 2}
+OPEN_FLAGS_AT = {"open": 1, "openat": 2}
 _CREATING = (os.O_CREAT, 0o20000000)  # the second is O_TMPFILE's own bit
 
 _PATH, _AT = (-1, 0), (0, 1)
@@ -82,6 +82,16 @@ OBSERVED: dict[str, tuple[tuple[int, int, int], ...]] = {
 }
 
 
+NO_LISTENER = (
+    "calls cannot be trapped",
+    "use Linux 5.19 or newer, outside any other sandbox that traps calls",
+)
+
+
+def failing(error: int) -> int:
+    return 0x50000 | error
+
+
 def is_int(index: int, value: int) -> Test:
     """The kernel ignores the upper half of an `int`, so a filter must too."""
     return (index, MASKED, 0xFFFFFFFF, value)
@@ -102,7 +112,7 @@ def refusals() -> Iterator[Rule]:
     setuid = stat.S_ISUID
     for name, index in _MODE_AT.items():
         yield _REFUSE, name, (has_bit(index, setuid),)
-    for name, index in _OPEN_FLAGS_AT.items():
+    for name, index in OPEN_FLAGS_AT.items():
         for flag in _CREATING:
             yield _REFUSE, name, (has_bit(index, flag), has_bit(index + 1, setuid))
     # Some families, such as vsock, do not stop at a network namespace.
@@ -132,9 +142,9 @@ def _sparing_pid_1() -> Iterator[Rule]:
 
 def _traps() -> Iterator[Rule]:
     for name in OBSERVED:
-        if name in _OPEN_FLAGS_AT:  # reading is never trapped, which keeps `find` fast
+        if name in OPEN_FLAGS_AT:  # reading is never trapped, which keeps `find` fast
             for flag in (os.O_WRONLY, os.O_RDWR, os.O_CREAT, os.O_TRUNC):
-                yield TRAP, name, (has_bit(_OPEN_FLAGS_AT[name], flag),)
+                yield TRAP, name, (has_bit(OPEN_FLAGS_AT[name], flag),)
         elif name in ("utimensat", "sendto"):  # with no path or address, it acts on a descriptor
             yield TRAP, name, ((OBSERVED[name][0][2], NE, 0),)
         else:

@@ -10,7 +10,7 @@ from support.processes import HANG_LIMIT, STOCKADE
 from support.scratch import make_scratch
 
 # ci/test always provides an engine. STOCKADE_TEST_BACKENDS narrows a run by hand.
-_HERE = ["linux", *(["docker"] if "DOCKER_HOST" in os.environ else [])]
+_HERE = ["linux", "linux-landlock", *(["docker"] if "DOCKER_HOST" in os.environ else [])]
 if sys.platform == "darwin":
     _HERE = ["seatbelt"]
 BACKENDS = os.environ.get("STOCKADE_TEST_BACKENDS", "").split() or _HERE

@@ -11,7 +11,7 @@ from stockade.backends.linux.inside.kernel import call, open_exactly, prctl
 
 _PR_SET_DUMPABLE, _PR_CAPBSET_DROP, _PR_SET_SECUREBITS, _PR_SET_NO_NEW_PRIVS = 4, 24, 28, 38
 _NO_ROOT_LOCKED = 0b11
-_NEW_LISTENER, _WAIT_KILLABLE = 1 << 3, 1 << 5
+NEW_LISTENER, WAIT_KILLABLE = 1 << 3, 1 << 5
 
 Ruleset = tuple[int, int, int, list[tuple[bytes, int]]]
 """The file rights handled, those of them that apply to a single file, the scopes, and the rules."""
@@ -49,7 +49,10 @@ def restrict_files(ruleset: Ruleset) -> None:
     handle = call("landlock_create_ruleset", attributes, len(attributes), 0)
     root = os.open(b"/", os.O_PATH)
     for path, rights in rules:
-        place = open_exactly(root, path)
+        try:
+            place = open_exactly(root, path)
+        except FileNotFoundError:
+            continue  # which grants less
         mode = os.fstat(place).st_mode
         if stat.S_ISSOCK(mode):  # a socket that is granted by name is there to be connected to
             rights = handled
@@ -62,6 +65,16 @@ def restrict_files(ruleset: Ruleset) -> None:
     os.close(handle)
 
 
+def restrict_to(folder: int, rights: int) -> None:
+    """Leave this thread those rights only beneath the folder."""
+    handle = call("landlock_create_ruleset", struct.pack("Q", rights), 8, 0)
+    try:
+        call("landlock_add_rule", handle, 1, struct.pack("=Qi", rights, folder), 0)
+        call("landlock_restrict_self", handle, 0)
+    finally:
+        os.close(handle)
+
+
 def load_filter(program: bytes, flags: int = 0) -> int:
     code = ctypes.create_string_buffer(program, len(program))
     return call("seccomp", 1, flags, struct.pack("HP", len(program) // 8, ctypes.addressof(code)))
@@ -71,8 +84,8 @@ def load_listener(program: bytes) -> int:
     """Load a filter that traps calls, and return the descriptor on which they arrive."""
     try:
         # Since Linux 5.19 a signal need not interrupt a call that is being looked at.
-        return load_filter(program, _NEW_LISTENER | _WAIT_KILLABLE)
+        return load_filter(program, NEW_LISTENER | WAIT_KILLABLE)
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise
-        return load_filter(program, _NEW_LISTENER)
+        return load_filter(program, NEW_LISTENER)

@@ -1,4 +1,4 @@
-"""One per session: holds its user and network namespaces, and forks a warden for each sandbox."""
+"""One per session: holds its namespaces, if it has any, and forks a warden for each sandbox."""
 
 from __future__ import annotations
 
@@ -12,13 +12,27 @@ import struct
 from stockade.backends.linux.inside import kernel, warden, wire
 from stockade.backends.linux.inside.wire import Step, StepFailed
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    Warden = Callable[[dict[str, object], _socket.socket, _socket.socket, int], None]
+
 _NEW_USERS, _NEW_NETWORK = 0x10000000, 0x40000000
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
 
 def main(cgroup: str, *numbers: str) -> None:
-    """Serve until the broker goes, then outlive every sandbox. Descriptors stay open until then."""
     channel, broker_pid, private_network = map(int, numbers)
+    keep(
+        cgroup, channel, broker_pid, lambda: _enter_namespaces(bool(private_network)), warden.serve
+    )
+
+
+def keep(
+    cgroup: str, channel: int, broker_pid: int, set_up: Callable[[], None], serve: Warden
+) -> None:
+    """Serve until the broker goes, then outlive every sandbox. Descriptors stay open until then."""
     orders = _socket.socket(fileno=channel)
     _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)  # wardens are reaped by the kernel
     failure, broker = None, -1
@@ -29,7 +43,7 @@ def main(cgroup: str, *numbers: str) -> None:
             # A fork of the broker may hold the socket open after the broker has died.
             broker = os.pidfd_open(broker_pid)
             poll.register(broker, select.POLLIN)
-        _enter_namespaces(bool(private_network))
+        set_up()
     except StepFailed as error:
         failure = error
     while [descriptor for descriptor, _ in poll.poll()] == [channel]:
@@ -43,7 +57,7 @@ def main(cgroup: str, *numbers: str) -> None:
             if isinstance(order[0], int):
                 lend_socket(order[0], sockets[0])
             else:
-                _start_warden(order[0], orders, sockets[0], sockets[1], broker)
+                _start_warden(serve, order[0], orders, sockets[0], sockets[1], broker)
         except StepFailed as error:
             wire.report_failure(sockets[-1], error)
         for each in sockets:
@@ -69,6 +83,7 @@ def lend_socket(family: int, asker: _socket.socket) -> None:
 
 
 def _start_warden(
+    serve: Warden,
     plan: dict[str, object],
     keeper_orders: _socket.socket,
     orders: _socket.socket,
@@ -77,7 +92,7 @@ def _start_warden(
 ) -> None:
     def work() -> None:
         keeper_orders.close()
-        warden.serve(plan, orders, commands, broker)
+        serve(plan, orders, commands, broker)
 
     with Step("start"):
         warden.fork(work, commands)

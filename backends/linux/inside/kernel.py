@@ -20,8 +20,8 @@ _NUMBERS = {
     "landlock_add_rule": 445,
     "landlock_restrict_self": 446,
     **{
-        "x86_64": {"capset": 126, "pivot_root": 155, "seccomp": 317},
-        "aarch64": {"capset": 91, "pivot_root": 41, "seccomp": 277},
+        "x86_64": {"capset": 126, "pivot_root": 155, "seccomp": 317, "renameat2": 316},
+        "aarch64": {"capset": 91, "pivot_root": 41, "seccomp": 277, "renameat2": 276},
     }.get(os.uname().machine, {}),
 }
 

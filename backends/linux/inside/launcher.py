@@ -1,4 +1,4 @@
-"""Pid 1 of a sandbox: starts one command at a time, and kills all that it leaves behind."""
+"""A sandbox's first process: starts one command at a time, and kills all that it leaves behind."""
 
 from __future__ import annotations
 
@@ -49,9 +49,21 @@ class Launcher:
                 ending = self._run(descriptors, *order[1:])
                 if ending is None:
                     return
+                self._conclude()
                 self._broker.send(wire.EXITED + ending)
                 for descriptor in self._outputs:  # as they were, for the next command
                     fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+
+    def _conclude(self) -> None:
+        """Once a command's whole tree is dead."""
+        self._forget()
+
+    def _forget(self) -> None:
+        if self._observer:
+            self._observer.reset()
+
+    def _signal_everyone(self, number: int) -> None:
+        _signal_namespace(number)
 
     def _run(
         self,
@@ -72,14 +84,12 @@ class Launcher:
             in_cwd = True
             stdin = descriptors[0] if descriptors else 0  # which is /dev/null here
             stdout, stderr = (stdin, stdin) if terminal else self._outputs
-            leader = self._spawner.spawn(argv, extra, (stdin, stdout, stderr, terminal))
+            leader = self._spawner.spawn(argv, extra, (stdin, stdout, stderr), terminal)
         except OSError as error:
             return wire.EXIT.pack(0, error.errno, in_cwd, 0, 0)
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
-        if self._observer:
-            self._observer.reset()
         return self._supervise(leader)
 
     def _supervise(self, leader: int) -> bytes | None:
@@ -91,12 +101,12 @@ class Launcher:
                     try:
                         # Once the leader is gone, this waits for the others to die.
                         while True:
-                            pid, code, usage = os.wait4(-1, os.WNOHANG | _ALL_CHILDREN)
+                            pid, code, usage = os.wait4(-1, os.WNOHANG | ALL_CHILDREN)
                             if pid == 0:
                                 if status is None:
                                     break
-                                _signal_everyone(_signal.SIGKILL)
-                                pid, code, usage = os.wait4(-1, _ALL_CHILDREN)
+                                self._signal_everyone(_signal.SIGKILL)
+                                pid, code, usage = os.wait4(-1, ALL_CHILDREN)
                             seconds += usage.ru_utime + usage.ru_stime
                             memory = max(memory, usage.ru_maxrss * 1024)
                             if pid == leader:
@@ -117,30 +127,30 @@ class Launcher:
             return False
         if order[0] == PLACES and self._observer:
             self._observer.set_places(order[1])
-        elif order[0] == FORGET and self._observer:
-            self._observer.reset()
+        elif order[0] == FORGET:
+            self._forget()
         elif order[0] == SIGNAL:
             _, number, everyone = order
             if everyone:
-                _signal_everyone(number)
+                self._signal_everyone(number)
             else:
                 _kill(-leader, number)
         return True
 
 
-_ALL_CHILDREN = 0x40000000  # __WALL: also those made with another exit signal
+ALL_CHILDREN = 0x40000000  # __WALL: also those made with another exit signal
 
 
 def end_everyone() -> None:
-    _signal_everyone(_signal.SIGKILL)
+    _signal_namespace(_signal.SIGKILL)
     try:
         while True:
-            os.wait4(-1, _ALL_CHILDREN)
+            os.wait4(-1, ALL_CHILDREN)
     except ChildProcessError:
         pass
 
 
-def _signal_everyone(number: int) -> None:
+def _signal_namespace(number: int) -> None:
     if os.getpid() != 1:  # anywhere else, this would reach all of the user's processes
         raise RuntimeError("the launcher is not pid 1")
     _kill(-1, number)

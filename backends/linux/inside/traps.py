@@ -12,11 +12,18 @@ import struct
 from stockade.backends.linux.inside.kernel import libc
 
 _RECEIVE, _SEND, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
+_IS_WAITING, _ADD_DESCRIPTOR = 0x40082102, 0x40182103
+_ADDITION = struct.Struct("QIIII")  # id, flags, our descriptor, its number there, its flags
+_AT_THAT_NUMBER, _AS_THE_ANSWER = 1, 2
 _NOTICE = struct.Struct("QI4xi12x6Q")  # id, thread, call, arguments
 _ANSWER = struct.Struct("QqiI")
 _VECTOR = struct.Struct("QQ")
 _CONTINUE = 1
 _PAGE = 4096
+
+
+def as_int(register: int) -> int:
+    return (register & 0x7FFFFFFF) - (register & 0x80000000)
 
 
 class Traps:
@@ -32,7 +39,6 @@ class Traps:
         # Docker's profile may refuse that call, and then allows the slower way through /proc.
         if self._copy(os.getpid(), *self._vectors) < 0:
             self.read = self._read_through_proc  # type: ignore[method-assign]
-        self._answer = bytearray(_ANSWER.size)
         try:  # noqa: SIM105
             fcntl.ioctl(listener, _SET_FLAGS, 1)  # hand the CPU straight over, since Linux 6.6
         except OSError:
@@ -55,11 +61,25 @@ class Traps:
         self._send(identity, max(result, 0), min(result, 0), 0)
 
     def _send(self, identity: int, value: int, error: int, flags: int) -> None:
-        _ANSWER.pack_into(self._answer, 0, identity, value, error, flags)
         try:  # noqa: SIM105
-            fcntl.ioctl(self.listener, _SEND, self._answer)
+            fcntl.ioctl(
+                self.listener, _SEND, bytearray(_ANSWER.pack(identity, value, error, flags))
+            )
         except OSError:
             pass  # the caller has been killed
+
+    def give(self, identity: int, descriptor: int, flags: int, *, at: int = 0, ends: bool) -> int:
+        """Copy a descriptor to the caller, and return its number there. That `ends` the call."""
+        how = (_AT_THAT_NUMBER if at else 0) | (_AS_THE_ANSWER if ends else 0)
+        addition = _ADDITION.pack(identity, how, descriptor, at, flags & os.O_CLOEXEC)
+        return int(fcntl.ioctl(self.listener, _ADD_DESCRIPTOR, bytearray(addition)))
+
+    def is_waiting(self, identity: int) -> bool:
+        try:
+            fcntl.ioctl(self.listener, _IS_WAITING, struct.pack("Q", identity))
+        except OSError:
+            return False
+        return True
 
     def read(self, thread: int, address: int, size: int) -> bytes:
         """A copy of the caller's memory, cut short where that is not mapped."""

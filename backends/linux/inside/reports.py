@@ -1,0 +1,41 @@
+"""Tells the broker what a command tried, each thing once."""
+
+import _socket
+
+from stockade.backends.linux.inside import wire
+
+_MAX_REPORTS = 512
+
+
+class Reports:
+    def __init__(self, broker: _socket.socket) -> None:
+        self._broker = broker
+        self._sent: set[bytes] = set()
+
+    def reset(self) -> None:
+        self._sent.clear()
+
+    def creates(self) -> None:
+        """This one is never left out, as the guard relies on it."""
+        if wire.CREATES not in self._sent:
+            self._sent.add(wire.CREATES)
+            wire.send(self._broker, wire.CREATES)
+
+    def named(self, path: bytes) -> None:
+        self._send(wire.NAMED + path)
+
+    def attempt(self, call: bytes, target: bytes) -> None:
+        self._send(wire.ATTEMPT + call + b"\0" + target)
+
+    def endpoint(self, call: bytes, address: bytes) -> None:
+        """Of a `sockaddr`, if that is an internet one with a port."""
+        family, port = int.from_bytes(address[:2], "little"), int.from_bytes(address[2:4], "big")
+        if family == _socket.AF_INET and port and len(address) >= 8:
+            self.attempt(call, f"{_socket.inet_ntop(family, address[4:8])}:{port}".encode())
+        elif family == _socket.AF_INET6 and port and len(address) >= 24:
+            self.attempt(call, f"[{_socket.inet_ntop(family, address[8:24])}]:{port}".encode())
+
+    def _send(self, packet: bytes) -> None:
+        if packet not in self._sent and len(self._sent) < _MAX_REPORTS:
+            self._sent.add(packet)
+            wire.send(self._broker, packet[: wire.MAX_BYTES])

@@ -1,0 +1,1 @@
+"""The `linux-landlock` backend, for where there are no user namespaces."""
