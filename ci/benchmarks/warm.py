@@ -4,6 +4,7 @@ import subprocess
 from pathlib import Path
 
 from benchmarks.harness import TRUE, Bench, Contender, Row, bare, compare, confined, measurement
+from benchmarks.workloads import FIND
 
 
 @measurement
@@ -23,12 +24,10 @@ async def warm_large(bench: Bench) -> list[Row]:
 @measurement
 async def find(bench: Bench) -> list[Row]:
     """`find /usr`, with its output captured."""
-    # A private folder would make find fail, even for root, who has no capabilities in a sandbox.
-    argv = ["find", "/usr", "-type", "d", "!", "-perm", "-o=rx", "-prune", "-o", "-print"]
     async with bench.open_session(bench.new_workspace()) as session:
         return await compare(
-            Contender("subprocess.run", bare(argv, capture=True)),
-            Contender("session.run", confined(session, argv), target=1.1),
+            Contender("subprocess.run", bare(FIND, capture=True)),
+            Contender("session.run", confined(session, FIND), target=1.1),
             rounds=31,
         )
 

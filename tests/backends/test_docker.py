@@ -8,6 +8,7 @@ import json
 import os
 import socket
 import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -16,10 +17,12 @@ import pytest
 import trio
 
 import stockade
+from stockade.backends.docker.engine import Engine
 from support.faults import fail, run_under
-from support.processes import eventually, python, started, through_cli
+from support.processes import STOCKADE, eventually, python, started, through_cli
 from support.web import serving
 
+SYSTEM = ("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib64")
 PING = python("""
     import socket, sys
     with socket.socket(socket.AF_UNIX) as engine:
@@ -198,3 +201,34 @@ async def test_an_image_is_pulled_with_progress_and_a_missing_one_is_named(scrat
     assert (scratch.workspace / "made").exists()
     assert "Pull complete" in caplog.text
     engine.remove_image(image)
+
+
+def test_the_self_test_passes_in_a_default_container_without_root(engine):
+    """That is `linux-landlock`, as the engine's own filter forbids user namespaces."""
+    links = [(path, os.readlink(path)) for path in SYSTEM if os.path.islink(path)]
+    source = Path(stockade.policy.__file__).resolve().parents[1]
+    shown = {*SYSTEM, sys.prefix, sys.base_prefix, str(source)} - dict(links).keys()
+    with contextlib.closing(Engine("none")) as maker:
+        image = maker.empty_image(links)
+    settings = engine.create_host_config(
+        binds=[f"{path}:{path}:ro" for path in shown if os.path.exists(path)],
+        tmpfs={"/tmp": "exec,mode=1777", "/var/tmp": "exec,mode=1777"},
+        network_mode="none",
+    )
+    line = f"! unshare -U true && cd && exec {STOCKADE} selftest --json"
+    container = engine.create_container(
+        image,
+        ["/bin/sh", "-c", line],
+        user="65534",
+        environment={"HOME": "/tmp"},
+        host_config=settings,
+    )
+    try:
+        engine.start(container)
+        status = engine.wait(container, timeout=100)["StatusCode"]
+        report = json.loads(engine.logs(container, stderr=False))
+    finally:
+        engine.remove_container(container, force=True)
+    assert [check for check in report["checks"] if not check["passed"]] == []
+    assert {check["backend"] for check in report["checks"]} == {"linux-landlock"}
+    assert status == 0

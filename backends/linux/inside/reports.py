@@ -8,8 +8,8 @@ _MAX_REPORTS = 512
 
 
 class Reports:
-    def __init__(self, broker: _socket.socket) -> None:
-        self._broker = broker
+    def __init__(self, broker: _socket.socket, tells_attempts: bool = True) -> None:
+        self._broker, self._tells_attempts = broker, tells_attempts
         self._sent: set[bytes] = set()
 
     def reset(self) -> None:
@@ -25,7 +25,8 @@ class Reports:
         self._send(wire.NAMED + path)
 
     def attempt(self, call: bytes, target: bytes) -> None:
-        self._send(wire.ATTEMPT + call + b"\0" + target)
+        if self._tells_attempts:
+            self._send(wire.ATTEMPT + call + b"\0" + target)
 
     def endpoint(self, call: bytes, address: bytes) -> None:
         """Of a `sockaddr`, if that is an internet one with a port."""

@@ -64,6 +64,7 @@ class LandlockBackend(LinuxBackend):
                 "shm": os.fsencode(linux.shadows(confinement).get("/dev/shm", "")),
                 "has_devices": plan.has_devices(confinement),
                 "is_open": is_open,
+                "observe": confinement.observe,
             }
 
         return await keeper.build(

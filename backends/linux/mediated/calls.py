@@ -30,7 +30,7 @@ _DATAGRAM_NUMBERS = (0, MASKED, 0xFFFFFFC0, 960)
 
 _F_SETOWN, _F_SETOWN_EX, _F_SETLEASE, _O_PATH = 8, 15, 1024, 0o10000000
 _NEW_LISTENER, _PR_SET_DUMPABLE, _MSG_FASTOPEN = 1 << 3, 4, 0x20000000
-_OF_TERMINALS = 0x5400
+_OF_TERMINALS, _TIOCGPTPEER = 0x5400, 0x5441
 _JOINING_A_GROUP = {0: (35, 39, 42, 46), 41: (20, 27, 42, 46)}  # for IPv4 and for IPv6
 
 
@@ -75,6 +75,8 @@ def _refusals(is_open: bool) -> Iterator[Rule]:
     yield failing(0), "prctl", (is_int(0, _PR_SET_DUMPABLE),)
     yield failing(errno.EPERM), "fcntl", (is_int(1, _F_SETOWN_EX),)  # its target is in memory
     yield failing(errno.EINVAL), "fcntl", (is_int(1, _F_SETLEASE),)  # it would stall the mediator
+    # Landlock would give EACCES. On this error libraries open the terminal by its name.
+    yield failing(errno.EPERM), "ioctl", (is_int(1, _TIOCGPTPEER),)
     for name in ("mq_open", "mq_unlink", "uselib"):  # the queues are the host's
         yield failing(errno.ENOSYS), name, ()
     if not is_open:

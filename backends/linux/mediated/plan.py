@@ -17,6 +17,7 @@ from stockade.backends.linux.inside.places import FREE, OUTSIDE, PINNED, PROTECT
 from stockade.backends.linux.mediated.calls import Reads
 from stockade.policy import paths
 from stockade.policy.confinement import Access, Confinement
+from stockade.policy.patterns import Pattern
 
 _DEVICES = tuple(f"/dev/{name}" for name in linux.DEVICES if name != "tty")
 
@@ -125,13 +126,15 @@ def mediator_rules(confinement: Confinement, proxy_port: int) -> dict[str, objec
     writing = dict.fromkeys(confinement.pinned, PINNED)
     writing |= {path: FREE if each is Access.WRITE else PROTECTED for path, each in access.items()}
     writing |= dict.fromkeys(confinement.reserved, PROTECTED)
+    regexes = {each: Pattern(*each[:2]).regex.pattern for each in confinement.globs}
+    globs = [each for each, regex in regexes.items() if regex in confinement.reserved_patterns]
     leads: dict[bytes, list[bytes]] = {}
-    for path in confinement.reserved:
+    for path in (*confinement.reserved, *(f"{base}/{glob}" for base, glob, _ in globs)):
         for step in paths.lineage(os.path.dirname(path)):
             leads.setdefault(os.fsencode(step), []).append(os.fsencode(path))
     services = (("127.0.0.1", proxy_port), *confinement.local_services)
     return {
-        "reading": (_encoded(reading), []),
+        "reading": (_encoded(reading), [regexes[g] for g in globs if g[2] is Access.NONE]),
         "writing": (_encoded(writing), list(confinement.reserved_patterns)),
         "leads": leads,
         "granted": [os.fsencode(path) for path in (*confinement.readable, *confinement.writable)],
@@ -158,7 +161,8 @@ def _ignores_case(known: Collection[str]) -> bool:
 
 def environment(confinement: Confinement) -> dict[bytes, bytes]:
     own = {}
-    if private := confinement.private:  # zsh does not go by TMPDIR
-        own = {"TMPDIR": private.tmp, "TMPPREFIX": f"{private.tmp}/zsh"}
+    if private := confinement.private:  # zsh does not go by TMPDIR, and joblib prefers /dev/shm
+        own = dict.fromkeys(("TMPDIR", "JOBLIB_TEMP_FOLDER"), private.tmp)
+        own["TMPPREFIX"] = f"{private.tmp}/zsh"
     values = own | dict(confinement.environment)
     return {os.fsencode(name): os.fsencode(value) for name, value in values.items()}

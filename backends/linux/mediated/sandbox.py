@@ -41,7 +41,7 @@ class MediatedSandbox(WardedSandbox):
 
     async def wait_until_built(self) -> None:
         await answer(self._launcher)
-        self._observes, self.pid = True, int((await answer(self._warden))[0])
+        self._observes, self.pid = self._confinement.observe, int((await answer(self._warden))[0])
 
     def start(self, command: Command) -> None:
         """Landlock has no rule for a file that is new in a split folder, such as /etc."""

@@ -60,8 +60,10 @@ async def test_the_decision_the_action_and_a_command_agree(scratch, backend, see
         for _ in range(40):
             *folders, path = wander(workspace, rng)
             real = os.path.realpath(os.path.join(workspace, path))
-            # A command cannot go through a closed folder, even to come out of it again.
-            is_passable = all([await is_open(session, folder, base) for folder in folders])
+            # Where mounts close a folder, a command cannot even go through it to come out again.
+            is_passable = backend == "linux-landlock" or all(
+                [await is_open(session, folder, base) for folder in folders]
+            )
 
             def held(real=real):
                 if os.path.exists(real):

@@ -184,7 +184,7 @@ async def test_the_workspace_and_the_private_folders_cannot_be_removed(ws, open_
     async with open_session(reviewer=Scripted(*[True] * 99)) as session:
         for path in (".", ws, "../ws/", "..", "/tmp", "~", "~/.cache/.", "/dev/shm"):
             await assert_denied(session, removals(path))
-        assert (await session.run("cp mine /tmp && cp mine ~")).ok
+        assert (await session.run("cp mine $TMPDIR && cp mine ~")).ok
 
 
 async def test_the_read_only_profile_writes_nowhere(ws):
@@ -198,7 +198,7 @@ async def test_tmp_and_home_are_those_of_commands(scratch, open_session):
     async with open_session() as session:
         for path in (f"/tmp/{scratch.secret}/a", "~/a", "~/.cache/a"):
             assert (await session.perform(Write(path, "1"))).ok
-            assert (await session.run(f"printf 2 >> {path}")).ok
+            assert (await session.run(f"printf 2 >> {path.replace('/tmp', '$TMPDIR')}")).ok
             assert (await session.perform(Read(path))).content == "12"
     assert not os.path.exists(f"/tmp/{scratch.secret}") and not (scratch.home / "a").exists()
 

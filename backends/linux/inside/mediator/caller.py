@@ -73,8 +73,8 @@ class Caller:
             pass
         raise failure(errno.EFAULT)
 
-    def status(self) -> bytes:
-        return read_proc(b"/proc/%d/status" % self.thread)
+    def status(self, size: int = _PAGE) -> bytes:
+        return read_proc(b"/proc/%d/status" % self.thread, size)
 
     def take_umask(self) -> None:
         os.umask(int(field(self.status(), b"Umask"), 8))

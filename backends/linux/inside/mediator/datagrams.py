@@ -72,7 +72,8 @@ class Datagrams:
         if not (given := address_at(caller, to, to_size) if to and to_size else held.peer):
             raise failure(errno.EDESTADDRREQ)
         data = b"".join(caller.read(*piece) for piece in pieces)
-        address = self._sockets.destination(caller, held, given)
+        if not (address := self._sockets.destination(caller, held, given, if_served=True)):
+            return len(data) if answer is None else answer
         twin = caller.keep(os.dup(self._twin(held, address).fileno()))
 
         def send(flags: int = 0) -> int:

@@ -11,6 +11,7 @@ from stockade.backends.linux.inside.mediator.caller import Caller, failure, fiel
 
 _OPENAT2, _MAX_LINKS = 437, 40
 _NO_MOUNTS, _NO_MAGIC_LINKS, _NO_LINKS = 1, 2, 4
+_SLASH = b"./"  # a final one
 _HOW_SIZE = ctypes.c_long(24)
 _HOW = {
     (follows, resolve): struct.pack(
@@ -65,13 +66,18 @@ class Lookup:
             return self._root, b"."
         return self.find(caller, folder, name[:cut]) if cut else caller.handle(folder), name[cut:]
 
-    def walk(self, caller: Caller, folder: int, name: bytes, follows: bool) -> tuple[int, bytes]:
+    def walk(
+        self, caller: Caller, folder: int, name: bytes, follows: bool, creates: bool = False
+    ) -> tuple[int, bytes]:
         """A handle on the file and no name, or on its folder if only the last name is missing."""
         here = os.dup(self._root if name.startswith(b"/") else caller.handle(folder))
         pending, links = _components(self._redirected(name)), 0
         try:
             while pending:
                 part = pending.pop()
+                if creates and pending == [_SLASH] and part not in (b".", b".."):
+                    os.stat(b".", dir_fd=here)
+                    raise failure(errno.EISDIR)
                 try:
                     found = os.open(part, os.O_PATH | os.O_NOFOLLOW, dir_fd=here)
                 except FileNotFoundError:
@@ -113,4 +119,4 @@ class Lookup:
 def _components(name: bytes) -> list[bytes]:
     """Last first. A final slash asks for a folder, as a final dot does."""
     parts = [part for part in reversed(name.split(b"/")) if part]
-    return [b".", *parts] if name.endswith(b"/") else parts
+    return [_SLASH, *parts] if name.endswith(b"/") else parts

@@ -65,8 +65,9 @@ class Namer:
         return 0
 
     def symlink(self, caller: Caller, target: int, folder: int, address: int) -> int:
-        text, entry = caller.text(target), self._entry(caller, folder, address)
-        self.check_new(entry)
+        if not (text := caller.text(target)):
+            raise failure(errno.ENOENT)
+        self.check_new(entry := self._entry(caller, folder, address))
         self._refuse_if_it_leads_on(entry)
         os.symlink(text, entry.name, dir_fd=entry.folder)
         return 0
@@ -96,6 +97,16 @@ class Namer:
         if reserved := self._roots.reserved_beneath(entry.path):
             raise self._roots.refusal(b"create", reserved[0])
 
+    def _refuse_new_matches(self, folder: bytes, moved_to: bytes) -> None:
+        def unlisted(error: OSError) -> None:
+            if error.errno == errno.EACCES:
+                raise failure(errno.EXDEV)
+
+        for inner, folders, files in os.walk(folder, onerror=unlisted):
+            for name in (*folders, *files):
+                if not self._roots.may_write(path := moved_to + inner[len(folder) :] + b"/" + name):
+                    raise self._roots.refusal(b"create", path)
+
     def remove(self, caller: Caller, folder: int, address: int, flags: int) -> int:
         self._check_removal(entry := self._entry(caller, folder, address))
         return call("unlinkat", entry.folder, entry.name, flags)
@@ -116,10 +127,12 @@ class Namer:
         self._check_removal(source)
         if not roots.may_replace(target.path):
             raise roots.refusal(b"create", target.path)
-        for entry in (target, source)[: 2 if flags & _EXCHANGE else 1]:
+        for moved, entry in ((source, target), (target, source))[: 2 if flags & _EXCHANGE else 1]:
             # What is in the source could change after any look at it. On this error `mv` copies.
             if roots.reserved_beneath(entry.path):
                 raise failure(errno.EXDEV)
+            if roots.has_patterns and not os.path.islink(moved.path):
+                self._refuse_new_matches(moved.path, entry.path)
         roots.reports.creates()
         roots.note_written(target.path)
         return call("renameat2", source.folder, source.name, target.folder, target.name, flags)

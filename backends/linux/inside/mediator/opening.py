@@ -34,15 +34,22 @@ class Opener:
             return self._reopen(caller, lookup.find(caller, folder, name, follows), flags)
         if flags & os.O_DIRECTORY:
             raise failure(errno.EINVAL)
-        if flags & os.O_EXCL or name.endswith(b"/"):
+        if name.endswith(b"/"):
+            is_dots = lookup.parent(caller, folder, name)[1].rstrip(b"/") in (b".", b"..")
+            raise failure(errno.EEXIST if is_dots and flags & os.O_EXCL else errno.EISDIR)
+        if flags & os.O_EXCL:
             return self._create(caller, *lookup.parent(caller, folder, name), flags, mode)
         for attempt in range(_TRIES):
             try:
                 return self._reopen(caller, lookup.find(caller, folder, name, follows), flags)
-            except FileNotFoundError:
-                pass
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                    raise
+                if error.errno != errno.ENOENT:
+                    lookup.walk(caller, folder, name, follows, creates=True)
+                    raise
             if attempt:  # it may be a link to a file that is yet to be made
-                parent, last = lookup.walk(caller, folder, name, follows)
+                parent, last = lookup.walk(caller, folder, name, follows, creates=True)
             else:
                 parent, last = lookup.parent(caller, folder, name)
             try:

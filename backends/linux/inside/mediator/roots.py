@@ -45,7 +45,7 @@ class Roots:
         self._ignores_case = rules["ignores_case"]
         self._reading = _Spellings(rules["reading"], self._ignores_case)
         self._writing = _Spellings(rules["writing"], self._ignores_case)
-        self._granted = set(rules["granted"])
+        self._granted, self.has_patterns = set(rules["granted"]), bool(rules["writing"][1])
         leads: dict[bytes, list[bytes]] = rules["leads"]
         self._leads = {self._spelled(path): to for path, to in leads.items()}
 

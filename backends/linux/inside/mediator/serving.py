@@ -55,7 +55,7 @@ class Mediator:
         self, plan: dict[str, Any], traps: Traps, launcher: int, broker: _socket.socket
     ) -> None:
         self._traps, self._launcher, self._has_devices = traps, launcher, plan["has_devices"]
-        self._reports, self._waiters = Reports(broker), Waiters()
+        self._reports, self._waiters = Reports(broker, plan["observe"]), Waiters()
         self._roots = roots = Roots(self._reports, plan["rules"])
         self._holdings, self._register = Holdings(launcher), Register(plan["register"])
         self._objects = {kind: Objects(kind) for kind in ("shm", "sem", "msg")}
@@ -90,7 +90,10 @@ class Mediator:
                     return
             if has_chores and (now := time.monotonic()) > tick:
                 self._waiters.interrupt()
-                self._holdings.collect()
+                try:  # noqa: SIM105
+                    self._holdings.collect()
+                except OSError:
+                    pass  # out of descriptors, perhaps; the next tick tries again
                 tick = now + _TICK
 
     def _answer(self) -> None:
@@ -127,6 +130,7 @@ class Mediator:
         self._holdings.clear()
         self._register.clear()
         self._sockets.used.clear()
+        self._sockets.listening.clear()
         for objects in self._objects.values():
             objects.clear()
         self._reports.reset()

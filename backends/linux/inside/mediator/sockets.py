@@ -54,6 +54,7 @@ class Sockets:
         self.services: set[Endpoint] = set()
         """The proxy, and those of the host's servers that the policy names."""
         self.used: set[Endpoint] = set()
+        self.listening: set[int] = set()
 
     def make(self, caller: Caller, family: int, flags: int, protocol: int) -> int:
         family, kind = as_int(family), flags & _KIND
@@ -122,7 +123,9 @@ class Sockets:
     def listen(self, caller: Caller, descriptor: int, backlog: int) -> int:
         held = self._holdings.find(caller, descriptor)
         if held is None:
-            return 0  # it listens already, and keeps its backlog
+            if os.fstat(caller.handle(descriptor)).st_ino not in self.listening:
+                raise failure(errno.EINVAL)
+            return 0  # it keeps its backlog
         socket = held.socket
         if socket.family in (INET, INET6) and socket.type == STREAM and not self.is_open:
             if held.is_bound:
@@ -130,6 +133,7 @@ class Sockets:
             else:
                 self.bind_locally(held, bytes(4 if socket.family == INET else 16), 0)
         call("listen", socket.fileno(), as_int(backlog))
+        self.listening.add(held.inode)
         self._holdings.release(held)
         return 0
 
@@ -142,8 +146,12 @@ class Sockets:
             return self._connect_stream(caller, held, self.destination(caller, held, address))
         is_undone = address[:2] == bytes(2)
         checked = address if is_undone else self.destination(caller, held, address)
-        if self.is_muzzled(held) and socket.family != UNIX and not held.is_bound:
-            self.bind_locally(held, bytes(4 if socket.family == INET else 16), 0)
+        if self.is_muzzled(held) and socket.family != UNIX:
+            if is_undone:  # the kernel would take it off the loopback device as well
+                held.peer = b""
+                return 0
+            if not held.is_bound:
+                self.bind_locally(held, bytes(4 if socket.family == INET else 16), 0)
         call("connect", socket.fileno(), checked, len(checked))
         held.peer = b"" if is_undone else address
         return 0
@@ -166,8 +174,13 @@ class Sockets:
         self._waiters.start(caller, connect)
         return None
 
-    def destination(self, caller: Caller, held: Held, address: bytes) -> bytes:
-        """The address to use for the one that the command gave. Raises if it is out of reach."""
+    def destination(
+        self, caller: Caller, held: Held, address: bytes, *, if_served: bool = False
+    ) -> bytes:
+        """The address to use for the one that the command gave. Raises if it is out of reach.
+
+        With `if_served` it is empty for a port that nobody has, which a NAT rule may lead on from.
+        """
         family = held.socket.family
         if family == UNIX:
             return self._names.destination(caller, address)
@@ -182,6 +195,8 @@ class Sockets:
             raise failure(errno.ECONNREFUSED if local else errno.ENETUNREACH)
         elif not owners and protocol == b"tcp":
             raise failure(errno.ECONNREFUSED)
+        elif not owners and if_served:
+            return b""
         return loopback.pack(family, local, port)
 
 

@@ -106,7 +106,10 @@ def _bind_beneath(folder: int, socket: int, address: bytes) -> bool:
             done.release()
 
     done.acquire()
-    _thread.start_new_thread(work, ())
+    try:
+        _thread.start_new_thread(work, ())
+    except RuntimeError:
+        raise failure(errno.ENOMEM) from None
     with done:
         if errors and errors[0].errno not in (errno.EACCES, errno.ENOENT):
             raise errors[0]

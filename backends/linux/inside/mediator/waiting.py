@@ -60,7 +60,7 @@ class Waiters:
 def _is_signalled(caller: Caller) -> bool:
     """A signal for the whole process goes to its first thread, unless that blocks it."""
     try:
-        status = caller.status()
+        status = caller.status(1 << 20)  # the list of groups comes first, and can be long
     except OSError:
         return True
     own, shared, blocked = (int(field(status, n), 16) for n in (b"SigPnd", b"ShdPnd", b"SigBlk"))
