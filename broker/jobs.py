@@ -1,11 +1,11 @@
 """Commands that go on in the background."""
 
 import math
-import signal
 from collections.abc import Awaitable, Callable, Sequence
 
 import trio
 
+from stockade.broker import validation
 from stockade.broker.approvals import new_id
 from stockade.broker.backlog import Backlog, Chunk
 from stockade.broker.pipes import Stream
@@ -174,8 +174,7 @@ class Job:
 
     def signal(self, number: int) -> None:
         """To its process group."""
-        if not isinstance(number, int) or number not in signal.valid_signals():
-            raise ValueError(f"{number!r} is no signal.")
+        validation.signal_number(number)
         if self._background.process:
             self._background.process.signal(number)
 

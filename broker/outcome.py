@@ -5,6 +5,7 @@ import os
 import signal
 
 from stockade.backends.interface import Exit, Unavailable
+from stockade.broker import exits
 from stockade.broker.result import Result, Status, Usage
 
 
@@ -46,3 +47,8 @@ def of_refusal(refusal: Unavailable, *, ran: bool = False) -> Result:
     if ran:
         return Result(Status.FAILED, "sandbox_lost", f"The command was ended, as {refusal}.")
     return Result(Status.UNAVAILABLE, "unavailable", f"Nothing was run, as {refusal}.")
+
+
+def exit_status(result: Result) -> int:
+    """As a shell would have it."""
+    return exits.status_of(result.status, result.signal, result.exit_code)

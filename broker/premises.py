@@ -89,6 +89,12 @@ class Premises:
             self.janitor.record_made(self._made)
         return list(made)
 
+    def make_link(self, target: str, path: str) -> None:
+        """One that goes when the session does."""
+        os.symlink(target, path)
+        self._made[path] = os.lstat(path).st_ino, 0
+        self.janitor.record_made(self._made)
+
     def hold_roots(self, made: Iterable[str]) -> None:
         """For a widened command. Another may have been granted the same, so all stay until the
         last of them calls `release_roots`."""

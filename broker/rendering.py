@@ -16,11 +16,11 @@ def render(result: Result, limit: int) -> str:
     )
     head += (f"notice: {notice}" for notice in result.notices)
     head += [f"digest: {result.digest}"] if result.digest else []
-    text = _shortened("\n".join(map(printable, head)), limit // 2)
+    text = shortened("\n".join(map(printable, head)), limit // 2)
     sections = sorted(enumerate(_sections(result)), key=lambda section: len(section[1]))
     room, kept = limit - len(text), {}
     for done, (place, section) in enumerate(sections):  # what a short one leaves goes to the rest
-        kept[place] = "\n" + _shortened(section, room // (len(sections) - done) - 1)
+        kept[place] = "\n" + shortened(section, room // (len(sections) - done) - 1)
         room -= len(kept[place])
     whole = text + "".join(kept[place] for place in sorted(kept))
     return whole.encode(errors="replace").decode()[:limit]
@@ -49,7 +49,7 @@ def _sections(result: Result) -> Iterator[str]:
         )
 
 
-def _shortened(text: str, limit: int) -> str:
+def shortened(text: str, limit: int) -> str:
     if len(text) <= limit:
         return text
     half = max(limit - 40, 0) // 2

@@ -354,7 +354,7 @@ class Session:
         return self._authority.revoke(grant_id)
 
     async def set_policy(
-        self, profile: str | None = None, policy: Path | None = None, **settings: Any
+        self, /, profile: str | None = None, policy: Path | None = None, **settings: Any
     ) -> None:
         """Change the arguments that the session was opened with, and read its files again.
 

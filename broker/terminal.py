@@ -57,7 +57,7 @@ class TerminalReviewer:
                 os.close(terminal)
 
 
-def _question(request: Request) -> Iterator[str]:
+def question(request: Request, for_the_session: str) -> Iterator[str]:
     """Nothing is cut short, since the part left out could be the one that matters."""
     yield f"stockade: {request.message}"
     yield f"  {request.capability}: {request.resource}"
@@ -70,8 +70,7 @@ def _question(request: Request) -> Iterator[str]:
         if action.env:
             yield f"  setting: {', '.join(action.env)}"
     for prefix in request.prefixes:
-        yield f"  [s] covers: {shlex.join(prefix)} ..."
-    yield "Allow? [y] once  [s] for this session  [n] no "
+        yield f"  {for_the_session} covers: {shlex.join(prefix)} ..."
 
 
 async def _wait_for_key(terminal: int) -> None:
@@ -84,7 +83,8 @@ async def _wait_for_key(terminal: int) -> None:
 
 
 async def _ask(terminal: int, request: Request) -> Answer:
-    text = "\x1b[0m\r\n" + "\r\n".join(map(printable, _question(request)))
+    lines = (*question(request, "[s]"), "Allow? [y] once  [s] for this session  [n] no ")
+    text = "\x1b[0m\r\n" + "\r\n".join(map(printable, lines))
     os.write(terminal, text.encode())
     verdict = "withdrawn"
     try:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import signal
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
@@ -123,3 +124,9 @@ def checked_run(action: Run) -> Run:
 
 def checked_external(action: External) -> External:
     return External(text("effect", action.effect, 256), text("resource", action.resource, 1 << 16))
+
+
+def signal_number(number: object) -> int:
+    if not isinstance(number, int) or number not in signal.valid_signals():
+        raise ValueError(f"{number!r} is no signal.")
+    return number

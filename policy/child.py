@@ -55,7 +55,7 @@ def narrowed(
         delete_folders=strictest(parent.delete_folders, settings.delete_folders or Effect.ALLOW),
         env=tuple(sorted(passed.items())),
         limits=limits.capped(parent.limits, settings.limits),
-        observe=parent.observe if settings.observe is None else settings.observe,
+        observe=parent.observe or bool(settings.observe),
         require=parent.require + own.require,
         local_servers=parent.local_servers and settings.local_servers is not False,
     )

@@ -5,8 +5,7 @@ import os
 import sys
 
 import stockade
-
-REFUSED = 125
+from stockade.broker.exits import REFUSED
 
 
 def main() -> None:
@@ -20,12 +19,22 @@ def main() -> None:
             os.fstat(standard)
         except OSError:
             os.open(os.devnull, os.O_RDWR)
-    from stockade.broker.cli.group import dispatch
-
-    status = dispatch(sys.argv[1:])
+    status = _dispatch(sys.argv[1:])
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:  # noqa: SIM105
             stream.flush()
         except OSError:
             pass  # the reader has gone
     os._exit(status)  # all is closed, and taking the interpreter apart is slow
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if arguments[:1] == ["run"] and any(word.startswith("--connect") for word in arguments):
+        from stockade.broker.remote import connect
+
+        options, argv = connect.parse(arguments[1:])
+        if "--connect" in options and options.keys().isdisjoint(("-h", "--help")):
+            return connect.run(options, argv)
+    from stockade.broker.cli.group import dispatch
+
+    return dispatch(arguments)

@@ -5,11 +5,11 @@ import importlib
 
 import click
 
-from stockade.broker.cli.entry import REFUSED
+from stockade.broker.exits import REFUSED
 from stockade.broker.text import printable
 from stockade.policy.errors import PolicyError
 
-_SUBCOMMANDS = ("run", "check", "policy", "audit", "probe", "selftest")
+_SUBCOMMANDS = ("run", "check", "policy", "audit", "probe", "selftest", "serve", "mcp")
 
 
 class _Subcommands(click.Group):

@@ -9,9 +9,9 @@ import trio
 
 from stockade.broker.approvals import Answer, Request
 from stockade.broker.cli import streams
-from stockade.broker.cli.entry import REFUSED
 from stockade.broker.cli.group import say
 from stockade.broker.cli.options import policy_options, session_keywords
+from stockade.broker.outcome import exit_status
 from stockade.broker.result import Denial, Result, Status
 from stockade.broker.session import open_session
 from stockade.broker.terminal import TerminalReviewer
@@ -22,20 +22,19 @@ from stockade.policy.decision import Decision
 from stockade.policy.errors import PolicyError
 from stockade.policy.profiles import Effect
 
-_EXIT_CODES = {
-    Status.TIMEOUT: 124,
-    Status.LIMIT: 137,
-    Status.UNAVAILABLE: REFUSED,
-    Status.INVALID: REFUSED,
-    Status.DENIED: 126,
-}
-
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
 @policy_options
 @click.option("-c", "line", metavar="LINE", help="Run a shell line instead of ARGV.")
 @click.option("--json", "as_json", is_flag=True, help="Print one result, with the output in it.")
 @click.option("--suggest", is_flag=True, help="Print policy lines that allow what was blocked.")
+@click.option(  # `entry` acts on it, before click is loaded
+    "--connect",
+    type=click.Path(readable=False),
+    metavar="SOCKET",
+    expose_value=False,
+    help="Have a running `stockade serve` run it.",
+)
 @click.argument("argv", nargs=-1, type=click.UNPROCESSED)
 def command(
     argv: tuple[str, ...], line: str | None, as_json: bool, suggest: bool, **flags: Any
@@ -64,7 +63,7 @@ def command(
 
         for line in advice.policy_lines(result.denials, protected):
             click.echo(printable(line), err=True)
-    return exit_code(result)
+    return exit_status(result)
 
 
 async def _run(
@@ -110,11 +109,3 @@ def _report(result: Result, protected: dict[Denial, Decision]) -> None:
 
         for line in advice.lines(result.denials, protected):
             say(line)
-
-
-def exit_code(result: Result) -> int:
-    if result.status in _EXIT_CODES:
-        return _EXIT_CODES[result.status]
-    if result.signal:
-        return 128 + result.signal
-    return REFUSED if result.exit_code is None else result.exit_code

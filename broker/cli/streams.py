@@ -10,19 +10,13 @@ from collections.abc import AsyncIterator, Iterator
 
 import trio
 
+from stockade.broker import exits
 from stockade.broker.pipes import Stream
 from stockade.broker.process import Process, Wiring
+from stockade.broker.stdio import write_all
 from stockade.broker.terminal import TerminalReviewer
 
-FORWARDED = (
-    signal.SIGINT,
-    signal.SIGTERM,
-    signal.SIGHUP,
-    signal.SIGQUIT,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-    signal.SIGWINCH,
-)
+FORWARDED = (*(signal.Signals[name] for name in exits.FORWARDED), signal.SIGWINCH)
 
 
 def wiring(reviewer: TerminalReviewer | None, *, stream_output: bool) -> Wiring:
@@ -114,12 +108,3 @@ async def _write_out(stream: Stream, data: bytes) -> None:
     await trio.to_thread.run_sync(
         write_all, 1 if stream == "stdout" else 2, data, abandon_on_cancel=True
     )
-
-
-def write_all(descriptor: int, data: bytes) -> None:
-    rest = memoryview(data)
-    while rest:
-        try:
-            rest = rest[os.write(descriptor, rest) :]
-        except BlockingIOError:
-            select.select([], [descriptor], [])

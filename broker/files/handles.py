@@ -43,12 +43,19 @@ def require_regular(status: os.stat_result) -> None:
         raise Failure("not_regular", "is a pipe, a socket or a device, and no regular file")
 
 
+def require_own_mode(status: os.stat_result, bit: int) -> None:
+    """Root's commands have no capabilities, so its own files' modes bind its actions too."""
+    if status.st_uid == os.geteuid() and not status.st_mode & bit:
+        raise OSError(errno.EACCES, "")
+
+
 def open_regular(folder: int, name: str) -> tuple[BinaryIO, os.stat_result]:
     require_regular(os.lstat(name, dir_fd=folder))  # merely opening a device can act on it
     flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
     descriptor = os.open(name, flags, dir_fd=folder)
     try:
         require_regular(status := os.fstat(descriptor))
+        require_own_mode(status, stat.S_IRUSR)
     except BaseException:
         os.close(descriptor)
         raise

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import stat
 from collections.abc import Sequence
 from typing import BinaryIO
 
@@ -88,6 +89,7 @@ def _put(
     name = os.path.basename(path)
     if status:
         handles.require_regular(status)
+        handles.require_own_mode(status, stat.S_IWUSR)
         if not os.access(name, os.W_OK, dir_fd=folder):  # replacing it would get round its mode
             raise OSError(errno.EACCES, "")
 

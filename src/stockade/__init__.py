@@ -86,6 +86,8 @@ def _refusal_of_system() -> str | None:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name in ("aio", "sync"):
+            return __import__(f"stockade.{name}", fromlist=["open_session"])
         if name not in _HOMES:
             raise AttributeError(f"module 'stockade' has no attribute {name!r}")
         if refusal := _refusal_of_system():

@@ -1,0 +1,1 @@
+"""The session as other frameworks want their sandboxes."""

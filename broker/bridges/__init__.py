@@ -1,0 +1,1 @@
+"""The session for programs that are not written on Trio."""

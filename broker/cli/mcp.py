@@ -1,0 +1,29 @@
+"""`stockade mcp`."""
+
+import importlib.util
+import signal
+from typing import Any
+
+import click
+import trio
+
+from stockade.broker.cli.options import policy_options, session_keywords
+from stockade.broker.session import open_session
+
+
+@click.command("mcp")
+@policy_options
+def command(**flags: Any) -> None:
+    """Offer sandboxed shell, job and file tools to an MCP client, on stdio."""
+    keywords = session_keywords(flags)
+    if importlib.util.find_spec("mcp_types") is None:
+        raise click.ClickException("This needs the MCP SDK; install Stockade's `mcp` extra.")
+    from stockade.broker.remote import mcp_server
+
+    async def serve() -> None:
+        async with open_session(**keywords) as session:
+            await mcp_server.serve(session)
+
+    # The SDK's read of stdin cannot be cancelled. The janitor tidies up after a sudden end.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    trio.run(serve)

@@ -1,0 +1,1 @@
+"""The session for clients in other processes: JSON-RPC and MCP."""

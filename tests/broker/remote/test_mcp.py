@@ -1,0 +1,89 @@
+"""`stockade mcp`, through the official client, on both versions of the protocol."""
+
+import mcp_types as types
+import pytest
+import trio
+
+from support.clients import mcp_client
+from support.processes import eventually
+
+MODES = pytest.mark.parametrize("mode", ["legacy", "2026-07-28"])
+
+
+@MODES
+async def test_a_client_works_and_its_user_approves_and_declines(scratch, mode):
+    asked, replies = [], ["accept", "decline", "decline"]
+
+    async def user(context, params):
+        asked.append(params.message)
+        action = replies.pop(0)
+        return types.ElicitResult(action=action, content={} if action == "accept" else None)
+
+    (scratch.workspace / "a.txt").write_text("one\n")
+    async with mcp_client(scratch.workspace, mode=mode, elicitation_callback=user) as client:
+        assert (client.protocol_version == "2026-07-28") == (mode != "legacy")
+        tools = {tool.name: tool for tool in (await client.list_tools()).tools}
+        assert tools["read"].annotations.read_only_hint and tools["run"].output_schema
+        assert not tools["edit"].annotations.read_only_hint
+
+        async def call(name, **arguments):
+            return await client.call_tool(name, arguments)
+
+        assert not (await call("edit", path="a.txt", old="one", new="two")).is_error
+        assert (await call("run", command="cat a.txt")).structured_content["stdout"] == "two\n"
+        log = str(scratch.outside / "log")
+        assert not (await call("run", command=f"echo ran >> {log} #\x1b", write=[log])).is_error
+        declined = await call("write", path=log, content="")
+        assert declined.is_error and declined.structured_content["reason"] == "declined"
+        # It is asked while the command runs. As it is declined, the name is never looked up.
+        await call("run", command="echo ran >> count; curl -s http://api.example.test")
+        assert (scratch.workspace / "count").read_text() == "ran\n"
+        assert (scratch.outside / "log").read_text() == "ran\n"
+        assert log in asked[0] and "\x1b" not in asked[0] and "api.example.test" in asked[2]
+
+        await call("shell", line="kept=yes; touch $'\\377'")
+        assert "yes" in (await call("shell", line="echo $kept")).content[0].text
+        assert not (await call("list")).is_error
+        job = (await call("job_start", command="read a; echo got $a; cat")).structured_content[
+            "job"
+        ]
+        await call("job_write", job=job, text="this\n")
+        assert (
+            "got this"
+            in (await call("job_read", job=job, wait_for="got", cursor=0)).content[0].text
+        )
+        assert (await call("job_stop", job=job)).structured_content["result"]["reason"] == "stopped"
+        assert (await call("job_list")).structured_content["jobs"][0]["job"] == job
+        for name, arguments in (("external", {}), ("answer", {}), ("job_read", {"job": "none"})):
+            assert (await call(name, **arguments)).structured_content["status"] == "invalid"
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(lambda: call("run", command="sleep 60"))
+            assert await eventually(lambda: scratch.running("sleep"))
+            nursery.cancel_scope.cancel()
+        assert await eventually(lambda: not scratch.running("sleep"))
+
+
+async def test_an_answer_that_is_sent_again_runs_nothing_again(scratch):
+    async def never(context, params):
+        raise AssertionError
+
+    log = str(scratch.outside / "log")
+    arguments = {"command": f"echo ran >> {log}", "write": [log]}
+    async with mcp_client(scratch.workspace, mode="2026-07-28", elicitation_callback=never) as mcp:
+        question = await mcp.session.call_tool("run", arguments, allow_input_required=True)
+        assert not (scratch.outside / "log").exists()
+        yes = dict.fromkeys(question.input_requests, types.ElicitResult(action="accept"))
+        again = {"input_responses": yes, "request_state": question.request_state}
+        replies = [await mcp.session.call_tool("run", arguments, **again) for _ in range(2)]
+    assert [reply.is_error for reply in replies] == [False, True]
+    assert (scratch.outside / "log").read_text() == "ran\n"
+
+
+@MODES
+async def test_a_profile_limits_the_tools(scratch, mode):
+    async with mcp_client(scratch.workspace, "--readonly", mode=mode) as client:
+        names = {tool.name for tool in (await client.list_tools()).tools}
+        refusal = await client.call_tool("job_start", {"command": "touch marker"})
+    assert names == {"list", "read", "search"}
+    assert refusal.is_error and "[denied]" in refusal.content[0].text
