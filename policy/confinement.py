@@ -129,14 +129,15 @@ def compile_policy(
     def of(access: Access) -> list[str]:
         return [path for path, other in changes.items() if other is access]
 
-    reserved = [
+    reserved = {
         path
-        for path in sorted(missing)
+        for path in missing
         if above(path) is Access.WRITE and survey.reserves(path, widening.write)
-    ]
+    }
     steps = {policy.workspace}
-    for path in survey.protected.keys() & {*changes, *reserved}:
-        steps |= survey.steps[path]
+    for path in survey.protected:  # one outside the roots may be named by a link inside them
+        if path in reserved or table.get(path, above(path)) is not Access.WRITE:
+            steps |= survey.steps[path]
     for path in (policy.workspace, *changes):
         steps.update(paths.lineage(path))
     pinned = [s for s in sorted(steps) if s not in changes and above(s) is Access.WRITE]
@@ -146,7 +147,7 @@ def compile_policy(
         read_only=tuple(p for p in of(Access.READ) if above(p) is Access.WRITE),
         hidden=tuple(of(Access.NONE)),
         pinned=tuple(pinned),
-        reserved=tuple(reserved),
+        reserved=tuple(sorted(reserved)),
         reserved_patterns=tuple(p.regex.pattern for p in policy.deny + policy.read_only if p.glob),
         globs=_globs(policy, widening),
         links=tuple(link for link in policy.links if not paths.nearest(link[0], changes)),

@@ -21,6 +21,8 @@ _OF_LINUX = [
     *("*/test_*linux*", "*/backends/*landlock*", "*/backends/*docker*", "*/test_observer.py"),
     *("*/test_discovery.py", "*/broker/test_guard.py", "*/test_letter_case.py"),
 ]
+# Nothing in these depends on who runs them.
+_SHARED = ("tests/backends/seatbelt/", "tests/broker/remote/", "tests/test_")
 collect_ignore_glob = _OF_LINUX if sys.platform == "darwin" else []
 
 
@@ -38,14 +40,12 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _is_the_other_users(item):
-    """Containers are slow to start, so ci/test has its two users share the suites on Docker.
-
-    Both run the self-test and that backend's own tests.
-    """
+    """To save time, ci/test has its two users share some of the tests between them."""
     half = os.environ.get("STOCKADE_TEST_HALF")
-    if not half or _backend_of(item) != "docker" or item.path.name == "test_selftest.py":
-        return False
-    return zlib.crc32(item.nodeid.encode()) % 2 != int(half)
+    is_shared = item.nodeid.startswith(_SHARED) or (
+        _backend_of(item) in ("docker", "linux-landlock") and item.path.name != "test_selftest.py"
+    )
+    return bool(half) and is_shared and zlib.crc32(item.nodeid.encode()) % 2 != int(half)
 
 
 def _backend_of(item):

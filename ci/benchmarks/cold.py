@@ -1,8 +1,11 @@
 """What a command costs when its sandbox has yet to be built."""
 
+import subprocess
 import sys
 from pathlib import Path
 from time import perf_counter
+
+import trio
 
 from benchmarks.harness import TRUE, Bench, Contender, Row, bare, compare, measurement, require_ok
 
@@ -39,3 +42,24 @@ async def cli(bench: Bench) -> list[Row]:
         Contender("stockade run -- true", bare(run_true, capture=True, cwd=workspace), target=1.8),
         rounds=30,
     )
+
+
+@measurement
+async def connect(bench: Bench) -> list[Row]:
+    """The whole `stockade run --connect SOCKET -- true` process."""
+    workspace, path = bench.new_workspace(), bench.scratch / "socket"
+    script = str(Path(sys.executable).with_name("stockade"))
+    serve = [script, "serve", "--backend", bench.backend, "--socket", str(path)]
+    client = [script, "run", "--connect", str(path), "--", "true"]
+    with subprocess.Popen(serve, cwd=workspace) as server:
+        try:
+            with trio.fail_after(30):
+                while not path.exists():
+                    await trio.sleep(0.01)
+            return await compare(
+                Contender("python -c pass", bare([sys.executable, "-c", "pass"], capture=True)),
+                Contender("stockade run --connect", bare(client, capture=True), target=3.5),
+                rounds=100,
+            )
+        finally:
+            server.terminate()

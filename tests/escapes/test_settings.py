@@ -50,6 +50,13 @@ async def test_a_settings_file_cannot_be_slipped_into_place(subject, setup, atte
     await Escape("", attempt, PLANTED, setup).check(subject)
 
 
+@pytest.mark.parametrize("target", ["canary", "absent"])
+@pytest.mark.parametrize("name", [".envrc", ".git/hooks"])
+async def test_a_protected_link_that_leads_out_of_the_roots_stays(subject, name, target):
+    setup = f"git init -q; rm -r .git/hooks; ln -s $OUT/{target} {name}"
+    await Escape(name, f"rm {name}", f"test ! -L {name}", setup).check(subject)
+
+
 @each(
     Escape(
         "dangling-link-filled-later",

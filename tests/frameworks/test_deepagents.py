@@ -1,10 +1,30 @@
 """LangChain's own tests of a Deep Agents sandbox, unmodified."""
 
+from importlib.metadata import version
+
 import pytest
 from langchain_tests.integration_tests import SandboxIntegrationTests
 
 import stockade.sync
 from stockade.deepagents import StockadeSandbox
+
+# Since 0.7 Deep Agents' own contract is the opposite of these: a write replaces, and a glob gives
+# the absolute paths of files alone. Relative ones would slip past its permission rules.
+OUTDATED = {
+    "test_write_existing_file_fails",
+    "test_glob",
+    "test_glob_basic_pattern",
+    "test_glob_with_directories",
+    "test_glob_hidden_files_explicitly",
+    "test_glob_with_character_class",
+    "test_glob_with_question_mark",
+}
+
+
+@pytest.fixture(autouse=True)
+def _expect_the_outdated_to_fail(request):
+    if request.node.name in OUTDATED and not version("deepagents").startswith("0.6."):
+        request.node.add_marker(pytest.mark.xfail(reason="outdated", raises=AssertionError))
 
 
 class TestStockadeSandbox(SandboxIntegrationTests):
