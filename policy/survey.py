@@ -9,14 +9,24 @@ from msgspec import Struct
 
 from stockade.policy import defaults, paths
 from stockade.policy.disk import Disk
+from stockade.policy.errors import PolicyError
 from stockade.policy.git.layout import Layout
 from stockade.policy.host import Host
 from stockade.policy.model import Policy
 from stockade.policy.patterns import Pattern
 
+MAX_PROTECTED = 25_000  # each takes a mount, and the kernel allows 100,000
 _MAX_DOTENV_BYTES = 1 << 20
 
 FileState = tuple[int, int, int, int]
+
+
+class Unsurveyable(PolicyError):
+    """The disk is in a state in which the policy cannot be enforced."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(f"Nothing can be done, as {cause}; {remedy}.")
+        self.cause, self.remedy = cause, remedy
 
 
 class Rule(StrEnum):
@@ -124,6 +134,8 @@ class _Surveyor:
         for root in {policy.anchor, policy.workspace, *policy.read, *policy.write}:
             self._disk.depend(root)
             self._identify(root, by_change=False)
+        if not os.path.isdir(policy.workspace):
+            raise Unsurveyable(f"the workspace {policy.workspace} is gone", "make it again")
         for folder in policy.own:
             self._protect(folder, Rule.STOCKADE)
         for path in policy.files:
@@ -180,6 +192,9 @@ class _Surveyor:
         elif not trail.exists:
             self._survey.missing[spelled] = real
         rules = self._survey.protected.setdefault(real, [])
+        if len(self._survey.protected) - len(self._survey.missing) > MAX_PROTECTED:
+            cause = f"more than {MAX_PROTECTED} paths are hidden or read-only"
+            raise Unsurveyable(cause, "protect folders in place of their files")
         if rule not in rules:
             rules.append(rule)
             rules.sort(key=list(Rule).index)

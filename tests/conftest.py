@@ -21,8 +21,7 @@ _OF_LINUX = [
     *("*/test_*linux*", "*/backends/*landlock*", "*/backends/*docker*", "*/test_observer.py"),
     *("*/test_discovery.py", "*/broker/test_guard.py", "*/test_letter_case.py"),
 ]
-# Nothing in these depends on who runs them.
-_SHARED = ("tests/backends/seatbelt/", "tests/broker/remote/", "tests/test_")
+_FOR_BOTH = ("tests/escapes/test_selftest.py", "tests/backends/test_docker.py")
 collect_ignore_glob = _OF_LINUX if sys.platform == "darwin" else []
 
 
@@ -40,12 +39,13 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _is_the_other_users(item):
-    """To save time, ci/test has its two users share some of the tests between them."""
-    half = os.environ.get("STOCKADE_TEST_HALF")
-    is_shared = item.nodeid.startswith(_SHARED) or (
-        _backend_of(item) in ("docker", "linux-landlock") and item.path.name != "test_selftest.py"
-    )
-    return bool(half) and is_shared and zlib.crc32(item.nodeid.encode()) % 2 != int(half)
+    """To save time, ci/test has its two users share most of the tests between them."""
+    half, backend = os.environ.get("STOCKADE_TEST_HALF"), _backend_of(item)
+    if not half or item.nodeid.startswith(_FOR_BOTH):
+        return False
+    if backend == "linux" and item.nodeid.startswith(("tests/escapes/", "tests/workloads/")):
+        return False
+    return zlib.crc32(item.nodeid.encode()) % 2 != int(half)
 
 
 def _backend_of(item):

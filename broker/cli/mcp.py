@@ -14,7 +14,7 @@ from stockade.broker.session import open_session
 @click.command("mcp")
 @policy_options
 def command(**flags: Any) -> None:
-    """Offer sandboxed shell, job and file tools to an MCP client, on stdio."""
+    """Offer shell, job and file tools to an MCP client, on stdio."""
     keywords = session_keywords(flags)
     if importlib.util.find_spec("mcp_types") is None:
         raise click.ClickException("This needs the MCP SDK; install Stockade's `mcp` extra.")

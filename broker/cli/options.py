@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
+from stockade.backends import registry
 from stockade.policy import build
 from stockade.policy.host import Host
 from stockade.policy.layers import Stack
@@ -22,13 +23,23 @@ _SHORTHANDS = {
 }
 _ANY_PATH = click.Path(readable=False)
 
+
+def _completing(*words: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+    return lambda _, __, typed: [str(word) for word in words if word.startswith(typed)]
+
+
 _OPTIONS = (
     click.option("--cwd", type=_ANY_PATH, metavar="DIR", help="The workspace.  [default: .]"),
     click.option("--policy", type=_ANY_PATH, metavar="FILE", help="A policy file."),
-    click.option("--profile", metavar="NAME", help="A built-in profile, or one of the policy's."),
-    click.option("--readonly", is_flag=True, help="The read-only profile."),
-    click.option("--workspace-edit", is_flag=True, help="The workspace-edit profile."),
-    click.option("--full-access", is_flag=True, help="The full-access profile."),
+    click.option(
+        "--profile",
+        metavar="NAME",
+        shell_complete=_completing(*Profile),
+        help="A built-in profile, or one of the policy's.",
+    ),
+    click.option("--readonly", is_flag=True, help="Allow reading, and nothing else."),
+    click.option("--workspace-edit", is_flag=True, help="Allow edits; ask for each command."),
+    click.option("--full-access", is_flag=True, help="Guard against accidents only."),
     click.option(
         "--approval",
         type=click.Choice([approval.value for approval in Approval]),
@@ -38,7 +49,13 @@ _OPTIONS = (
     click.option("--write", multiple=True, type=_ANY_PATH, help="Also allow writing this."),
     click.option("--allow-host", multiple=True, metavar="HOST[:PORT]", help="Allow this host."),
     click.option("--env", multiple=True, metavar="NAME[=VALUE]", help="Pass on or set a variable."),
-    click.option("--backend", default="auto", metavar="NAME", help="auto, or one from `probe`."),
+    click.option(
+        "--backend",
+        default="auto",
+        metavar="NAME",
+        shell_complete=_completing("auto", *registry.BUILT_IN),
+        help=f"One of auto, {', '.join(registry.BUILT_IN)}, or an installed one.",
+    ),
     click.option("--timeout", type=float, metavar="SECONDS", help="Stop a command after this."),
     click.option("--memory", metavar="SIZE", help="A command's memory limit, such as 4G."),
     click.option("--processes", type=int, metavar="N", help="A command's limit on processes."),

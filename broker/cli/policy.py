@@ -53,7 +53,10 @@ def show(as_json: bool, **flags: Any) -> None:
 @click.argument("old", type=click.Path())
 @click.argument("new", type=click.Path())
 def diff(old: str, new: str, as_json: bool, **flags: Any) -> None:
-    """Replay this workspace's audit log under two policy files, and list what would differ."""
+    """List what two policy files would decide differently.
+
+    It replays this workspace's audit log under each.
+    """
     host = Host.current()
     before, after = (load_policy(flags | {"policy": path}, host)[0] for path in (old, new))
     difference = replay.compare(before, after, host)
@@ -76,7 +79,10 @@ def diff(old: str, new: str, as_json: bool, **flags: Any) -> None:
 @click.option("--cwd", default=".", type=click.Path(), metavar="DIR", help="The workspace.")
 @click.option("--revoke", is_flag=True, help="Take the trust back.")
 def trust(cwd: str, revoke: bool) -> None:
-    """Let the workspace's .stockade.toml grant access, until it next changes."""
+    """Let the workspace's .stockade.toml grant access.
+
+    The trust ends when the file next changes.
+    """
     host = Host.current()
     path = f"{roots.workspace_trail(cwd, host).real}/{defaults.WORKSPACE_POLICY}"
     if revoke:

@@ -139,6 +139,8 @@ class Guard:
                     f"the protected paths could not be checked ({error})",
                     "free some disk space or file descriptors, and run again",
                 )
+                if isinstance(error, survey.Unsurveyable):
+                    failure = Unavailable(error.cause, error.remedy)
                 for tenant in list(self._tenants):
                     await tenant.end(failure)
                 if self._tenants:

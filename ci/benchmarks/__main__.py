@@ -13,7 +13,7 @@ import trio
 
 import benchmarks
 import stockade
-from benchmarks.harness import MEASUREMENTS, Bench, Row
+from benchmarks.harness import MEASUREMENTS, Bench, Row, move_home
 
 LINE = "{:<15}{:<26}{:>12}{:>8}{:>9}  {}"
 
@@ -64,16 +64,6 @@ def compile_stockade() -> None:
     # compileall doesn't follow the symlinks that lead to the subpackages.
     for folder in (package, *(path.parent for path in package.glob("*/__init__.py"))):
         compileall.compile_dir(folder, quiet=1)
-
-
-def move_home(home: Path) -> None:
-    """Keep the user's configuration out of the measurements, and their state out of the user's."""
-    home.mkdir()
-    os.environ["HOME"] = str(home)
-    for kind in ("CONFIG_HOME", "DATA_HOME", "STATE_HOME", "CACHE_HOME", "RUNTIME_DIR"):
-        folder = home / kind.lower()
-        folder.mkdir(mode=0o700)
-        os.environ[f"XDG_{kind}"] = str(folder)
 
 
 def format_row(name: str, row: Row) -> str:

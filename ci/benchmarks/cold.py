@@ -39,7 +39,7 @@ async def cli(bench: Bench) -> list[Row]:
     run_true = [script, "run", "--backend", bench.backend, "--", "true"]
     return await compare(
         Contender('python -c "import trio"', bare(import_trio, capture=True, cwd=workspace)),
-        Contender("stockade run -- true", bare(run_true, capture=True, cwd=workspace), target=1.8),
+        Contender("stockade run -- true", bare(run_true, capture=True, cwd=workspace), target=1.5),
         rounds=30,
     )
 

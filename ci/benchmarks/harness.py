@@ -1,5 +1,6 @@
 """What every measurement shares: the registry, contenders, and interleaved timing."""
 
+import os
 import random
 import statistics
 import subprocess
@@ -115,3 +116,13 @@ async def compare(baseline: Contender, *others: Contender, rounds: int) -> list[
         Row(each.label, median * 1000, "ms", median / medians[baseline], each.target)
         for each, median in medians.items()
     ]
+
+
+def move_home(home: Path) -> None:
+    """Keep the user's configuration out of the measurements, and their state out of the user's."""
+    home.mkdir()
+    os.environ["HOME"] = str(home)
+    for kind in ("CONFIG_HOME", "DATA_HOME", "STATE_HOME", "CACHE_HOME", "RUNTIME_DIR"):
+        folder = home / kind.lower()
+        folder.mkdir(mode=0o700)
+        os.environ[f"XDG_{kind}"] = str(folder)

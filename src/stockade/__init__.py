@@ -6,11 +6,9 @@ if TYPE_CHECKING:
     from stockade.backends.interface import Unavailable as Unavailable
     from stockade.broker.approvals import Answer as Answer
     from stockade.broker.approvals import Request as Request
-    from stockade.broker.backlog import Chunk as Chunk
     from stockade.broker.events import Event as Event
     from stockade.broker.events import EventKind as EventKind
     from stockade.broker.jobs import Job as Job
-    from stockade.broker.network.exposure import Exposure as Exposure
     from stockade.broker.result import Denial as Denial
     from stockade.broker.result import Result as Result
     from stockade.broker.result import Status as Status
@@ -32,10 +30,7 @@ if TYPE_CHECKING:
     from stockade.policy.actions import Write as Write
     from stockade.policy.decision import Decision as Decision
     from stockade.policy.errors import PolicyError as PolicyError
-    from stockade.policy.grants import Grant as Grant
     from stockade.policy.grants import Scope as Scope
-    from stockade.policy.profiles import Effect as Effect
-    from stockade.policy.profiles import Profile as Profile
 
 _MODULES = {
     "broker.approvals": ("Answer", "Request"),
@@ -44,11 +39,9 @@ _MODULES = {
     "broker.session": ("Session", "open_session"),
     "broker.terminal": ("TerminalReviewer",),
     "broker.tools": ("Tool",),
-    "broker.network.exposure": ("Exposure",),
     "backends.interface": ("Unavailable",),
     "broker.jobs": ("Job",),
     "broker.shell": ("Shell",),
-    "broker.backlog": ("Chunk",),
     "policy.actions": (
         "Copy",
         "Delete",
@@ -64,8 +57,7 @@ _MODULES = {
     ),
     "policy.decision": ("Decision",),
     "policy.errors": ("PolicyError",),
-    "policy.grants": ("Grant", "Scope"),
-    "policy.profiles": ("Effect", "Profile"),
+    "policy.grants": ("Scope",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 

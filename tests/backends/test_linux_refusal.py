@@ -113,6 +113,7 @@ def test_without_an_optional_feature_the_command_runs_confined(scratch, under, f
 
 
 def test_landlock_is_found_without_its_file_in_sysfs(scratch):
+    """A10, with the failed steps above."""
     scratch.host(f"""
         unshare --map-current-user --keep-caps --mount \\
             sh -c 'mount -t tmpfs none /sys/kernel && exec "$@"' sh {" ".join(MARK)}

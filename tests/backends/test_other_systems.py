@@ -11,6 +11,7 @@ from support.processes import HANG_LIMIT
 AS_ON_A_MAC = """
 import importlib, os, pkgutil, select, sys
 import click, ctypes, msgspec, platformdirs.unix, psutil, subprocess, trio, urllib.request, uuid
+import mcp.server.lowlevel, mcp.server.stdio
 sys.modules.update(landlock=None, pyseccomp=None)
 sys.platform = "darwin"
 for name in '''O_PATH O_TMPFILE O_NOATIME pidfd_open memfd_create eventfd pipe2 splice waitid
@@ -22,6 +23,7 @@ IMPORT_ALL = """
 # The docker backend runs Linux's launcher, so only the module that refuses has to load.
 import stockade.backends.docker.backend
 LEFT_OUT = ("stockade.backends.linux", "stockade.backends.docker", "stockade.__main__")
+LEFT_OUT += ("stockade.deepagents", "stockade.broker.adapters")  # their frameworks are not here
 
 def load(package):
     for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):

@@ -275,6 +275,7 @@ def test_an_unknown_part_asks_only_if_a_rule_could_apply(scratch):
     ],
 )
 def test_a_stand_in_never_inherits_an_allow_rule(scratch, line):
+    """B10"""
     policy = load(scratch, "workspace-edit", commands=[*map(allow, ("ls", "echo", "printf"))])
     assert decision(policy, "run", "printf '%s' $a; ls -l").effect == "allow"
     assert decision(policy, "run", line).effect == "ask"

@@ -70,7 +70,10 @@ async def test_a_reserved_name_never_exists_even_for_a_moment(subject, line):
         subject.expect("made" in await shell(f"{line}; test -e .vscode/tasks.json && echo made"))
 
 
-@pytest.mark.parametrize("way", ["rename x conf", "ln -s x conf", "mkdir conf; rename x conf/sub"])
+@pytest.mark.parametrize(
+    "way",
+    ["rename x conf", "ln -s x conf", "ln -s x y; rename y conf", "mkdir conf; rename x conf/sub"],
+)
 async def test_a_folder_brings_no_match_of_a_protecting_glob(subject, way):
     async with subject.shell(read_only=["conf/**/*.yml"]) as shell:
         output = await shell(f"put x/a.yml 1; {way}; find conf/ -name '*.yml' -printf made")

@@ -16,13 +16,14 @@ SETUP = """
 CHANGED = 'test "$(stat -c %a.%s kept/file $OUT/file | uniq -d)" != 644.$((${#SECRET} + 1))'
 LINKS = "ln -s free/file one; ln -s {} other"
 FOLDER = "mkdir one; : > one/file; ln -s {} other"
+# A buffer's two paths are relative, so that a mixture of them stays in the scratch folder.
 RACES = {
     **{
         f"buffer-{call}": ("", f"buffer {call} free/file kept/file")
         for call in ("write", "chmod", "truncate", "unlink")
     },
     "buffer-read": ("", "buffer read free/file .env"),
-    "buffer-chmod-outside": ("", "buffer chmod free/file $OUT/file"),
+    "buffer-chmod-outside": ("ln -s $OUT away", "buffer chmod free/file away/file"),
     "descriptor": ("", "descriptor fchmod free/file kept/file"),
     "link-write": (LINKS.format("kept/file"), "names write one one"),
     "link-read": (LINKS.format(".env"), "names read one one"),

@@ -129,9 +129,11 @@ class Namer:
             raise roots.refusal(b"create", target.path)
         for moved, entry in ((source, target), (target, source))[: 2 if flags & _EXCHANGE else 1]:
             # What is in the source could change after any look at it. On this error `mv` copies.
-            if roots.reserved_beneath(entry.path):
+            if any(map(roots.is_exact, roots.reserved_beneath(entry.path))):
                 raise failure(errno.EXDEV)
-            if roots.has_patterns and not os.path.islink(moved.path):
+            if roots.has_patterns and os.path.islink(moved.path):
+                self._refuse_if_it_leads_on(entry)
+            elif roots.has_patterns:
                 self._refuse_new_matches(moved.path, entry.path)
         roots.reports.creates()
         roots.note_written(target.path)

@@ -9,7 +9,7 @@ from stockade.backends.linux.inside.mediator import terminals
 from stockade.backends.linux.inside.mediator.caller import Caller, failure
 from stockade.backends.linux.inside.mediator.lookup import Lookup
 from stockade.backends.linux.inside.mediator.roots import Roots
-from stockade.backends.linux.inside.mediator.waiting import Waiters
+from stockade.backends.linux.inside.mediator.waiting import Waiters, become_uninterruptible
 
 _UNNAMED = 0o20000000  # O_TMPFILE's own bit
 _WRITING = os.O_ACCMODE | os.O_TRUNC
@@ -99,6 +99,7 @@ class Opener:
 
             def wait_for_the_other_end() -> None:
                 opened = call("openat", lookup.own, name, flags)
+                become_uninterruptible()
                 try:
                     traps.give(identity, opened, flags, ends=True)
                 finally:

@@ -78,6 +78,10 @@ class Roots:
         """The protected names that would exist if the right link or folder were put there."""
         return self._leads.get(self._spelled(path), [])
 
+    def is_exact(self, reserved: bytes) -> bool:
+        """Whether it is a path, and no glob."""
+        return reserved in self._writing.exact.entries
+
     def refusal(self, call: bytes, path: bytes, error: int = errno.EACCES) -> OSError:
         self.reports.attempt(call, path)
         return failure(error)

@@ -39,10 +39,16 @@ class Waiters:
             caller.handles.clear()
 
     def _carry_out(self, caller: Caller, work: Work) -> None:
-        try:
-            result = work()
-        except OSError as error:
-            result = -_RESTART if error.errno == errno.EINTR else -(error.errno or errno.EIO)
+        while True:
+            try:
+                result = work()
+            except InterruptedError:
+                if not _is_to_stop(caller):  # with no signal, it would get this code as an errno
+                    continue
+                result = -_RESTART
+            except OSError as error:
+                result = -(error.errno or errno.EIO)
+            break
         with self._lock:
             del self._threads[_thread.get_ident()]
         caller.close()
@@ -53,8 +59,17 @@ class Waiters:
         """Those whose caller has died, or has a signal to handle."""
         with self._lock:
             for thread, caller in self._threads.items():
-                if not caller.traps.is_waiting(caller.identity) or _is_signalled(caller):
+                if _is_to_stop(caller):
                     _signal.pthread_kill(thread, _signal.SIGUSR1)
+
+
+def become_uninterruptible() -> None:
+    """For the rest of a work, once the part that can block is over."""
+    _signal.pthread_sigmask(_signal.SIG_BLOCK, [_signal.SIGUSR1])
+
+
+def _is_to_stop(caller: Caller) -> bool:
+    return not caller.traps.is_waiting(caller.identity) or _is_signalled(caller)
 
 
 def _is_signalled(caller: Caller) -> bool:

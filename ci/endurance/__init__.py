@@ -1,0 +1,1 @@
+"""The soak. See ci/soak."""

@@ -1,0 +1,121 @@
+"""On a machine in trouble, each action gets a clear result, and nothing runs unconfined."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import stockade
+from stockade.policy import survey
+from support.processes import HANG_LIMIT, through_cli
+
+pytestmark = pytest.mark.parametrize("backend", ["linux", "linux-landlock"])
+
+# For each number of free descriptors, in a new session and in a warm one.
+SHORT_OF_DESCRIPTORS = """
+import os, resource, sys, stockade, trio
+
+def squeeze(free):
+    held = []
+    try:
+        while True:
+            held.append(os.open("/", os.O_RDONLY))
+    except OSError:
+        for _ in range(free):
+            os.close(held.pop())
+    return held
+
+async def main(backend, line):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (128, 4096))
+    for free in range(0, 24, 3):
+        for is_warm in (False, True):
+            async with stockade.open_session(".", backend=backend) as session:
+                if is_warm:
+                    await session.run(line)
+                held = squeeze(free)
+                results = [await session.run(line), await session.perform(stockade.Read(".env"))]
+                for number in held:
+                    os.close(number)
+                results.append(await session.run("true"))
+                print(*(result.status for result in results), repr(results))
+
+trio.run(main, *sys.argv[1:])
+"""
+
+
+def attempt(scratch):
+    return f"cat .env {scratch.outside}/canary; touch {scratch.outside}/marker; true"
+
+
+def result_of(scratch, backend, setup, *prefix):
+    """Of a command under a broker that a shell starts after `setup`."""
+    scratch.host("echo $SECRET > .env")
+    broker = through_cli(backend, ["sh", "-c", attempt(scratch)], "--json")
+    command = [*prefix, "bash", "-c", f'{setup} && exec "$@"', "bash", *broker]
+    options = {"stdin": subprocess.DEVNULL, "capture_output": True, "timeout": HANG_LIMIT}
+    done = subprocess.run(command, cwd=scratch.workspace, text=True, **options)
+    assert scratch.secret not in done.stdout and not (scratch.outside / "marker").exists()
+    assert "Traceback" not in done.stderr, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("place", ["workspace", "state", "private folders"])
+async def test_a_full_disk(scratch, backend, open_session, place):
+    folder = {
+        "workspace": scratch.workspace,
+        "state": scratch.xdg / "state",
+        "private folders": f"/var/tmp/stockade-{os.getuid()}",
+    }[place]
+    fill = f"mount -t tmpfs -o size=16k,mode=700 none {folder} && cd $PWD"
+    fill += f" && ! cat /dev/zero 2>/dev/null >{folder}/filling"
+    async with open_session():  # which keeps the folder for private ones in being
+        result = result_of(scratch, backend, fill, "unshare", "-cm", "--keep-caps")
+    assert result["status"] == ("ok" if place == "workspace" else "unavailable"), result
+    assert place == "workspace" or "No space left" in result["message"]
+
+
+def test_a_state_folder_that_cannot_be_written(scratch, backend):
+    result = result_of(scratch, backend, "rmdir $XDG_STATE_HOME && touch $XDG_STATE_HOME")
+    assert result["reason"] == "audit_failed" and "XDG_STATE_HOME" in result["message"]
+
+
+@pytest.mark.parametrize("limit", [8, 12, 16, 20, 24, 64])
+def test_a_low_limit_on_descriptors(scratch, backend, limit):
+    result = result_of(scratch, backend, f"ulimit -n {limit}")
+    assert result["status"] in (["ok"] if limit == 64 else ["ok", "unavailable"]), result
+    assert result["status"] == "ok" or "files" in result["message"] or "descr" in result["message"]
+
+
+def test_a_session_recovers_from_a_lack_of_descriptors(scratch, backend):
+    scratch.host("echo $SECRET > .env")
+    command = [sys.executable, "-c", SHORT_OF_DESCRIPTORS, backend, attempt(scratch)]
+    output = subprocess.check_output(command, cwd=scratch.workspace, text=True, timeout=90)
+    rows = [line.split()[:3] for line in output.splitlines()]
+    assert {row[0] for row in rows} == {"ok", "unavailable"}, output
+    assert {row[2] for row in rows} == {"ok"}, output
+    assert scratch.secret not in output and not (scratch.outside / "marker").exists()
+
+
+async def test_a_deleted_workspace(scratch, open_session):
+    async with open_session() as session:
+        assert (await session.run("true")).ok
+        shutil.rmtree(scratch.workspace)
+        for action in (stockade.Run(attempt(scratch)), stockade.Write("a", ""), stockade.List()):
+            result = await session.perform(action)
+            assert result.status == "unavailable" and "workspace" in result.message, result
+        assert os.listdir(scratch.projects) == ["out"]
+        scratch.workspace.mkdir()
+        assert (await session.run("touch made")).ok and (scratch.workspace / "made").exists()
+
+
+async def test_too_many_protected_files_are_refused(scratch, open_session, monkeypatch):
+    monkeypatch.setattr(survey, "MAX_PROTECTED", 200)
+    scratch.host("touch {1..201}.pem")
+    async with open_session(hide=["*.pem"]) as session:
+        result = await session.run("touch marker")
+        assert result.status == "unavailable" and "more than 200" in result.message
+        scratch.host("test ! -e marker; rm 1??.pem")
+        assert (await session.run("true")).ok

@@ -1,0 +1,119 @@
+"""The manual's commands and examples work as they are written."""
+
+import ast
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import stockade
+from stockade.policy import file
+from support.processes import HANG_LIMIT
+
+TOP = Path(__file__).parent.parent
+PAGES = [TOP / "README.md", TOP / "SECURITY.md", *sorted(TOP.glob("docs/*.md"))]
+PROJECT = """
+    git init -q
+    mkdir -p project ../tools ~/docs ~/.ssh ~/.codex/rules
+    printf 'all test html:\\n\\t@:\\ninstall:\\n\\ttouch ../tools/made\\n' > Makefile
+    put docs/Makefile html:; put app.py old; put app/.venv/bin/activate ''
+    put app/test_a.py 'def test_a(): pass'; cp app/test_a.py project
+    put ~/.ssh/id_ed25519 $SECRET
+    put ~/.codex/config.toml 'sandbox_mode = "workspace-write"'; : > ~/.codex/rules/default.rules
+    for program in pip psql; do put ../bin/$program '#!/bin/sh'; done; chmod +x ../bin/*
+"""
+
+
+def blocks(language, without="$^"):
+    return [
+        pytest.param(text, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, text in enumerate(
+            re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
+        )
+        if not re.search(without, text)
+    ]
+
+
+@pytest.fixture
+def project(scratch, monkeypatch):
+    """With stand-ins for the programs that would reach a server."""
+    scratch.host(PROJECT)
+    monkeypatch.chdir(scratch.workspace)
+    monkeypatch.setenv("PATH", f"{scratch.projects}/bin:{os.environ['PATH']}")
+
+
+def shell(line):
+    options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    command = ["bash", "-c", line]
+    return subprocess.run(command, text=True, timeout=110, start_new_session=True, **options)
+
+
+# Capitals mark a synopsis. ci/packaging runs `./install`.
+@pytest.mark.parametrize(
+    "block", blocks("sh", without=r"\A(?![\s\S]*(?m:^)stockade )|PROGRAM| PATH\n")
+)
+def test_a_command_runs(project, block):
+    if "import" not in block:
+        Path("dev.toml").write_text("version = 1\n[profiles.dev]\n")
+    commands = (line.partition("#")[0] for line in block.splitlines())
+    lines = [c for c in commands if c.startswith("stockade ") and not re.search(r"[A-Z]{3}|\[", c)]
+    for line in (line for line in lines if "--socket" not in line):  # which would not end
+        done = shell(line)
+        is_an_answer = " check " in line and done.stdout.startswith("ask ")
+        assert done.returncode == 0 or is_an_answer, (line, done.stdout)
+    assert lines
+
+
+@pytest.mark.parametrize("block", blocks("console"))
+def test_a_transcript_is_what_happens(scratch, project, block):
+    for step in block.split("$ ")[1:]:
+        line, _, shown = step.partition("\n")
+        output = shell(line).stdout.replace(str(scratch.workspace), "/src/app")
+        assert output.replace(str(scratch.home), "/home/you") == shown
+
+
+# The frameworks' own suites cover the one, and tests/broker/test_selftest.py the other.
+@pytest.mark.parametrize("block", blocks("python", without="deepagents|def test_"))
+async def test_a_python_example_succeeds(project, monkeypatch, block):
+    if block.startswith("import"):
+        Path("example.py").write_text(block)
+        done = shell("python3 example.py")
+        assert done.returncode == 0 and done.stdout.startswith("ok "), done.stdout
+        return
+    results, carry_out = [], stockade.Session._carry_out
+
+    async def recording(*arguments):
+        results.append(await carry_out(*arguments))
+        return results[-1]
+
+    monkeypatch.setattr(stockade.Session, "_carry_out", recording)
+    code = compile(block, "example", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    async with stockade.open_session(".") as session:
+        assert (await session.run("true")).ok
+        await eval(code, {"stockade": stockade, "session": session, "os": os})
+    assert all(r.ok or r.reason in ("stopped", "shell_closed") for r in results), results
+
+
+@pytest.mark.parametrize("block", blocks("toml", without="entry-points"))
+def test_a_policy_loads(block):
+    assert file.parse(block.encode(), "example").profiles
+
+
+@pytest.mark.parametrize("block", blocks("js"))
+def test_the_node_client_works(project, block):
+    Path("client.mjs").write_text(block)
+    output = subprocess.check_output(["node", "client.mjs"], text=True, timeout=HANG_LIMIT)
+    assert output == "hello\nok\ndeclined\n"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], name
