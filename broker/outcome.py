@@ -43,6 +43,11 @@ def _not_started(ending: Exit, program: str, cwd: str) -> Result:
     return Result(Status.FAILED, "not_executable", message, exit_code=126)
 
 
+def lack_of_means(error: OSError) -> Unavailable:
+    remedy = "free some disk space or file descriptors"
+    return Unavailable(f"the sandbox could not be prepared ({error})", remedy)
+
+
 def of_refusal(refusal: Unavailable, *, ran: bool = False) -> Result:
     if ran:
         return Result(Status.FAILED, "sandbox_lost", f"The command was ended, as {refusal}.")

@@ -119,8 +119,7 @@ class Runner:
         except OSError as error:
             if identity in self._started:
                 raise  # from the caller's own `on_output`
-            remedy = "free some disk space or file descriptors"
-            raise Unavailable(f"the sandbox could not be prepared ({error})", remedy) from error
+            raise outcome.lack_of_means(error) from error
         finally:
             self._started.discard(identity)
             self.turns.give_back(identity)

@@ -202,7 +202,10 @@ class Session:
         try:
             await trio.lowlevel.checkpoint_if_cancelled()
             self._refuse_if_closed()
-            errand, needs, act = await prepare()
+            try:
+                errand, needs, act = await prepare()
+            except OSError as error:
+                raise outcome.lack_of_means(error) from error
             result = await self._obtain_and_act(errand, needs, act)
         except Refused as refusal:
             result = refusal.result

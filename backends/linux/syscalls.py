@@ -206,8 +206,14 @@ def _libseccomp() -> ModuleType:
     try:
         # Were it missing, pyseccomp would go on to ask compilers that it finds on PATH.
         ctypes.CDLL("libseccomp.so.2")
-        import pyseccomp
-    except (OSError, RuntimeError):
+    except OSError as error:
+        if os.strerror(errno.EMFILE) in str(error):  # the loader gives no number
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE)) from None
         raise Unavailable("libseccomp is missing", "install the libseccomp2 package") from None
+    try:
+        import pyseccomp
+    except RuntimeError:
+        remedy = "free some file descriptors, or run ldconfig"
+        raise Unavailable("`ldconfig -p` did not locate libseccomp", remedy) from None
     library: ModuleType = pyseccomp
     return library

@@ -28,7 +28,7 @@ from stockade.policy.importing.conversion import Format
 def command(
     files: tuple[str, ...], kind: str | None, output: str | None, force: bool, as_json: bool
 ) -> None:
-    """Convert another tool's settings into a policy that is never wider."""
+    """Convert another tool's settings, never widening them."""
     imported = conversion.convert(files, Format(kind) if kind else None)
     if output is not None:
         _save(output, imported.policy.encode(), files, force)

@@ -1,5 +1,6 @@
 """`stockade run`."""
 
+import contextlib
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -7,11 +8,11 @@ from typing import Any
 import click
 import trio
 
+from stockade.broker import outcome
 from stockade.broker.approvals import Answer, Request
 from stockade.broker.cli import streams
 from stockade.broker.cli.group import say
 from stockade.broker.cli.options import policy_options, session_keywords
-from stockade.broker.outcome import exit_status
 from stockade.broker.result import Denial, Result, Status
 from stockade.broker.session import open_session
 from stockade.broker.terminal import TerminalReviewer
@@ -63,7 +64,7 @@ def command(
 
         for line in advice.policy_lines(result.denials, protected):
             click.echo(printable(line), err=True)
-    return exit_status(result)
+    return outcome.exit_status(result)
 
 
 async def _run(
@@ -79,7 +80,11 @@ async def _run(
             return True
         return await terminal(request) if terminal else False
 
-    async with open_session(**keywords, reviewer=terminal) as session:
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            session = await stack.enter_async_context(open_session(**keywords, reviewer=terminal))
+        except OSError as error:
+            return outcome.of_refusal(outcome.lack_of_means(error)), {}
         for key, entries in named.items():
             named[key] = [p for p in entries if (await session.check(key, p)).effect is Effect.ASK]
         if any(named.values()):
