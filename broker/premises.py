@@ -26,14 +26,14 @@ class Premises:
         self._held: list[str] = []
         self.folder = folders.make_session(host.runtimes)
         self.temporary_workspace = f"{self.folder}/workspace"
-        try:
-            self.tmp, self.shm = f"{self.folder}/tmp", f"{self.folder}/shm"
-            os.mkdir(self.tmp)
-            os.mkdir(self.shm)
+        self.tmp, self.shm = f"{self.folder}/tmp", f"{self.folder}/shm"
+        with contextlib.ExitStack() as undo:
+            undo.callback(folders.remove_session, self.folder)
+            for folder in (self.tmp, self.shm):
+                os.mkdir(folder)
+                undo.callback(os.rmdir, folder)  # which takes no descriptor
             self.janitor = Janitor(self.folder)
-        except BaseException:
-            folders.remove_session(self.folder)
-            raise
+            undo.pop_all()
         # Made now, since under a wide policy one that appeared later would be quarantined.
         for folder in (host.state, host.cache):
             with contextlib.suppress(OSError):  # whatever needs it says so

@@ -67,8 +67,10 @@ def question(request: Request, for_the_session: str) -> Iterator[str]:
             yield f"  for: {line if isinstance(line, str) else shlex.join(map(str, line))}"
         if action.cwd is not None:
             yield f"  in: {action.cwd}"
-        if action.env:
-            yield f"  setting: {', '.join(action.env)}"
+        for name, value in (action.env or {}).items():
+            yield f"  setting: {name}={shlex.quote(value)}"
+        if action.stdin:
+            yield f"  input: {os.fsdecode(action.stdin)}"
     for prefix in request.prefixes:
         yield f"  {for_the_session} covers: {shlex.join(prefix)} ..."
 

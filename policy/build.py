@@ -15,6 +15,7 @@ from stockade.policy.routes import Route
 from stockade.policy.settings import Settings, merge
 
 _APPROVAL_SECONDS = 600.0
+_IN_EVERY_SANDBOX = {"/dev", *(f"/dev/{name}" for name in (*defaults.DEVICES, "ptmx", "pts"))}
 
 
 def load(
@@ -47,7 +48,14 @@ def build(top: paths.Trail, stack: Stack, host: Host) -> Policy:
         return [entry for each in (settings, *limiting) for entry in getattr(each, key) or ()]
 
     def parsed(key: str) -> tuple[patterns.Pattern, ...]:
-        return tuple(patterns.parse(e, top.real, host.home) for e in sorted(set(gathered(key))))
+        found = tuple(patterns.parse(e, top.real, host.home) for e in sorted(set(gathered(key))))
+        for pattern in found if key != "read_only" else ():
+            if paths.within(pattern.base, "/proc") or pattern.base in _IN_EVERY_SANDBOX:
+                raise PolicyError(
+                    f"`{key}` names {pattern.spelled}, which cannot be hidden, as each sandbox "
+                    "has a /proc and basic devices of its own; remove that entry."
+                )
+        return found
 
     def rules(key: str) -> tuple[Any, ...]:
         stopping = {rule for rule in gathered(key) if rule.effect is not Effect.ALLOW}

@@ -17,6 +17,8 @@ SYSTEM_ROOTS = (
     *("/private/var/db/xcode_select_link", "/Library/Preferences/com.apple.dt.Xcode.plist"),
 )
 
+DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+
 # Only the part of each tool's folder that holds programs, where it keeps tokens beside them.
 TOOLCHAINS = (
     *(".pyenv", ".local/lib", ".local/pipx", ".local/share/pipx"),

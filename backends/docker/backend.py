@@ -151,6 +151,12 @@ def _has_gone(channel: socket.socket) -> bool:
         return False
 
 
+def _umask() -> int:
+    """`os.umask` can read it only by changing it, for every thread."""
+    with open("/proc/self/status", "rb") as status:
+        return next(int(line.split()[1], 8) for line in status if line.startswith(b"Umask:"))
+
+
 def _for_launcher(confinement: Confinement) -> dict[str, object]:
     """The mounts are the boundary. Landlock adds to it on a kernel that has it."""
     from stockade.backends.docker import plan
@@ -160,7 +166,7 @@ def _for_launcher(confinement: Confinement) -> dict[str, object]:
     rules = {
         p: rights for p, rights in linux.landlock_rules(confinement).items() if p != plan.CGROUPS
     }
-    order = linux.for_launcher(confinement) | {"ruleset": None}
+    order = linux.for_launcher(confinement) | {"ruleset": None, "umask": _umask()}
     # The engine limits processes, and the kernel would count the user's others on the host too.
     order["rlimits"] = {resource.RLIMIT_FSIZE: confinement.limits.file_size}
     if confinement.image:

@@ -43,7 +43,9 @@ async def start(
     lent = {place: plan.Bind(source) for place, source in (tools.files | {SOCKET: path}).items()}
     host_settings = plan.host_settings(layout.binds | layout.rack | lent) | more
     if not engine.is_rootless:  # whose root is the caller
-        host_settings["GroupAdd"] = [str(group) for group in os.getgroups()]
+        # Not the engine's group, or a command could leave a setgid program that leads to root.
+        groups = set(os.getgroups()) - {os.stat(engine.socket).st_gid}
+        host_settings["GroupAdd"] = [str(group) for group in groups]
     settings = {
         "Image": image,
         "Entrypoint": tools.command(function),

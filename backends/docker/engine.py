@@ -32,8 +32,12 @@ def _explained(what: str, remedy: str = _START_IT) -> Iterator[None]:
 
 
 def socket_path() -> str:
-    with _explained("Docker's context cannot be read"):
-        address = os.environ.get("DOCKER_HOST") or docker.ContextAPI.get_current_context().Host
+    if not (address := os.environ.get("DOCKER_HOST")):
+        with _explained("Docker's context cannot be read"):
+            context = docker.ContextAPI.get_context(os.environ.get("DOCKER_CONTEXT"))
+        if context is None:
+            raise Unavailable("Docker's current context does not exist", "choose another")
+        address = context.Host
     scheme, _, path = (address or "").partition("://")
     if scheme not in ("unix", "http+unix"):
         raise Unavailable(

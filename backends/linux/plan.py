@@ -9,9 +9,9 @@ from stockade.backends.linux.inside.mounts import NO_DEVICES, NO_EXEC, NO_SUID, 
 from stockade.backends.linux.inside.places import FREE, OUTSIDE, PINNED, PROTECTED, SHADOW, Table
 from stockade.policy import paths
 from stockade.policy.confinement import Access, Confinement
+from stockade.policy.defaults import DEVICES
 
 _INERT = NO_SUID | NO_DEVICES | NO_EXEC
-DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _DEVICE_LINKS = {
     "fd": "/proc/self/fd",
     "stdin": "/proc/self/fd/0",

@@ -43,12 +43,12 @@ def run(options: Options, argv: list[str]) -> int:
     try:
         action = _action(options, argv)
         server = _socket.socket(_socket.AF_UNIX)
-        server.connect(os.path.realpath(path))
+        if number := server.connect_ex(os.path.realpath(path)):
+            cause = os.strerror(number)
+            return _say(f"No server answers at {path} ({cause}); start `stockade serve`.")
         result = _Relay(server, streams="--json" not in options).run(action)
-    except ValueError as error:
+    except (ValueError, OSError) as error:
         return _say(str(error))
-    except OSError as error:
-        return _say(f"No server answers at {path} ({error.strerror}); start `stockade serve`.")
     if "--json" in options:
         print(json.dumps(result))
     else:

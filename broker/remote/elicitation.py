@@ -27,7 +27,8 @@ Outcome = types.CallToolResult | types.InputRequiredResult
 
 
 class _Call:
-    def __init__(self) -> None:
+    def __init__(self, params: types.CallToolRequestParams) -> None:
+        self.subject = params.name, params.arguments or {}
         self.scope, self.finished = trio.CancelScope(), trio.Event()
         self.result: types.CallToolResult | None = None
         self.asking: list[Request] = []
@@ -59,29 +60,35 @@ class Calls:
                     dialog.cancel()
 
     async def begin(
-        self, context: Context, work: Callable[[], Awaitable[types.CallToolResult]]
+        self,
+        context: Context,
+        params: types.CallToolRequestParams,
+        work: Callable[[str, dict[str, Any]], Awaitable[types.CallToolResult]],
     ) -> Outcome:
         if _can_elicit(context) and not self._is_reviewing:
             self._is_reviewing = True
             self._nursery.start_soon(self._listen, self._session.events())
-        call = _Call()
+        call = _Call(params)
 
         async def carry_out() -> None:
             with call.scope:
-                call.result = await work()
+                call.result = await work(*call.subject)
             call.finished.set()
             self._announce()
 
         self._nursery.start_soon(carry_out)
         return await self._follow(context, call)
 
-    async def resume(self, context: Context, state: str, responses: Any) -> Outcome | None:
-        """None if no call waits under that state, which serves once."""
-        if (call := self._parked.pop(state, None)) is None:
+    async def resume(self, context: Context, params: types.CallToolRequestParams) -> Outcome | None:
+        """None unless this same call waits under its state, which serves once."""
+        call = self._parked.get(state := params.request_state or "")
+        if call is None or call.subject != (params.name, params.arguments or {}):
             return None
+        del self._parked[state]
+        responses = params.input_responses or {}
         while call.asking:
             request = call.asking.pop()
-            self._session.answer(request.id, _answer(request, (responses or {}).get(request.id)))
+            self._session.answer(request.id, _answer(request, responses.get(request.id)))
         return await self._follow(context, call)
 
     async def _follow(self, context: Context, call: _Call) -> Outcome:
@@ -143,6 +150,8 @@ def _can_elicit(context: Context) -> bool:
 
 
 def _form(request: Request) -> types.ElicitRequest:
+    """It has fields, as Codex may accept an empty form unasked. None is required, as some clients
+    show only two buttons."""
     scopes = [scope.value for scope in request.scopes]
     fields = {
         "approve": {"type": "boolean", "title": "Allow it", "default": True},

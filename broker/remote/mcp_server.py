@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 from collections.abc import Awaitable, Callable, Iterator
 from importlib.metadata import version
 from typing import Any
@@ -67,6 +68,10 @@ class _Tools:
             return _reply(await self._session.perform({**arguments, "action": name}))
         except (Invalid, ValueError) as error:
             return _reply(Result(Status.INVALID, "invalid_argument", str(error)))
+        except Exception as error:  # or the server would end, with all of its jobs
+            logging.getLogger("stockade").exception("A call failed.")
+            content: Any = [types.TextContent(text=f"The call failed: {error!r}.")]
+            return types.CallToolResult(content=content, is_error=True)
 
     async def _run_line(self, params: jobs.Line) -> Result:
         async with self._opening:
@@ -124,9 +129,8 @@ async def serve(session: Session) -> None:
 
     async def call_tool(context: Context, params: types.CallToolRequestParams) -> Outcome:
         if params.request_state is None:
-            arguments = params.arguments or {}
-            return await calls.begin(context, lambda: tools.call(params.name, arguments))
-        outcome = await calls.resume(context, params.request_state, params.input_responses)
+            return await calls.begin(context, params, tools.call)
+        outcome = await calls.resume(context, params)
         lapsed = "That question is no longer open, and nothing more was done."
         return outcome or _reply(Result(Status.INVALID, "invalid_argument", lapsed))
 

@@ -199,6 +199,8 @@ class _Client:
 
     async def _attach(self, identity: Identity, fields: dict[str, Any]) -> Result:
         params = validation.convert(fields, Attach)
+        if params.action.get("stdin") is not None:
+            raise Invalid("stdin", "cannot be in an attached action; send it with `input`")
 
         async def announce(process: Process) -> None:
             self._attached[identity] = process, trio.StrictFIFOLock()

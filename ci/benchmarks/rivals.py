@@ -133,8 +133,6 @@ def ways() -> dict[str, Way]:
         "sandlock": _blocking(_sandlock),
         "bwrap": _command(_bubblewrap),
         "stockade run": _command(lambda _: [_STOCKADE, "run", "--"]),
-        "codex sandbox": _command(
-            lambda _: ["codex", "sandbox", "-c", 'sandbox_mode="workspace-write"', "--"]
-        ),
+        "codex sandbox": _command(lambda _: ["codex", "sandbox", "-P", ":workspace", "--"]),
         "srt": _command(_srt),
     }

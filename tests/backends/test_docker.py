@@ -232,3 +232,23 @@ def test_the_self_test_passes_in_a_default_container_without_root(engine):
     assert [check for check in report["checks"] if not check["passed"]] == []
     assert {check["backend"] for check in report["checks"]} == {"linux-landlock"}
     assert status == 0
+
+
+async def test_a_command_has_the_callers_umask_and_groups_but_not_the_engines(run, monkeypatch):
+    engines = os.stat(engine_socket()).st_gid
+    monkeypatch.setattr(os, "getgroups", lambda: [4321, engines])
+    before = os.umask(0o027)
+    try:
+        mask, *groups = (await run("umask; id -G")).stdout.split()
+    finally:
+        os.umask(before)
+    assert mask == "0027" and set(map(int, groups)) == {os.getgid(), 4321}
+
+
+async def test_the_context_in_the_environment_is_the_one_used(run, monkeypatch):
+    address = os.environ["DOCKER_HOST"]
+    monkeypatch.delenv("DOCKER_HOST")
+    monkeypatch.setenv("DOCKER_CONTEXT", "mine")
+    assert "context does not exist" in (await run("true")).message
+    docker.ContextAPI.create_context("mine", host=address)
+    assert (await run("true")).ok

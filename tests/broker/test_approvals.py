@@ -9,6 +9,7 @@ import stockade
 from stockade import Answer, External, Run, Scope
 from stockade.broker.authority import Lapsed
 from stockade.broker.process import Wiring
+from stockade.broker.terminal import question
 from support.processes import eventually
 from support.reviewers import FOR_SESSION, Scripted, next_request
 from support.scratch import listing
@@ -276,3 +277,15 @@ async def test_a_missing_path_outlasts_the_first_of_two_commands_granted_it(open
         assert await eventually((scratch.workspace / "first").exists)
         await session.run(second, write=[scratch.outside / "new"])
     assert listing(scratch.outside) == ["canary", "new", "new/file"]
+
+
+async def test_a_question_shows_all_that_decides_what_runs(open_session):
+    shown = []
+
+    async def reviewer(request):
+        shown.extend(question(request, "[s]"))
+        return False
+
+    async with open_session(profile="workspace-edit", reviewer=reviewer) as session:
+        await session.run("sh", stdin="touch unseen", env={"ENV": "my script"})
+    assert {"  input: touch unseen", "  setting: ENV='my script'"} <= {*shown}

@@ -233,3 +233,11 @@ async def test_a_bad_reload_keeps_the_last_good_policy(scratch, put, open_sessio
             await session.set_policy()
         assert (await session.run("touch marker")).status == "denied"
     assert not (scratch.workspace / "marker").exists()
+
+
+@pytest.mark.parametrize("key", ["deny", "hide"])
+@pytest.mark.parametrize("path", ["/proc/version", "/proc/*/environ", "/dev/urandom", "/dev/*"])
+def test_what_no_backend_can_hide_is_refused(scratch, key, path):
+    load(scratch, **{key: ["/dev/disk"]})
+    with pytest.raises(PolicyError, match="cannot be hidden"):
+        load(scratch, **{key: [path]})

@@ -39,6 +39,7 @@ def launch(path: str) -> None:
     try:
         order, _lifeline = wire.next_order(broker)
         if order:
+            os.umask(order[0]["umask"])
             entry.prepare(order[0])
             entry.finish(order[0], broker)
     except BaseException as error:

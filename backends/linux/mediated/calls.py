@@ -98,6 +98,8 @@ def trapping_filter(reads: Reads, is_open: bool) -> tuple[bytes, dict[int, str]]
     rules = list(_traps(reads, is_open))
     try:
         program = syscalls.compile_filter(rules)
-    except OSError:
+    except OSError as error:
+        if error.errno == errno.EMFILE:
+            raise
         raise Unavailable(*syscalls.NO_LISTENER) from None
     return program, {syscalls.number(name): name for _, name, _ in rules}

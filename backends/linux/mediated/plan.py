@@ -17,9 +17,10 @@ from stockade.backends.linux.inside.places import FREE, OUTSIDE, PINNED, PROTECT
 from stockade.backends.linux.mediated.calls import Reads
 from stockade.policy import paths
 from stockade.policy.confinement import Access, Confinement
+from stockade.policy.defaults import DEVICES
 from stockade.policy.patterns import Pattern
 
-_DEVICES = tuple(f"/dev/{name}" for name in linux.DEVICES if name != "tty")
+_DEVICES = tuple(f"/dev/{name}" for name in DEVICES if name != "tty")
 
 
 def table(confinement: Confinement) -> dict[str, Access]:

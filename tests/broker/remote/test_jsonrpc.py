@@ -155,6 +155,12 @@ def test_a_bad_line_gets_one_error_and_the_server_lives(rpc, line, code):
     assert rpc.call("tools") and not rpc.heard
 
 
+def test_an_attached_action_takes_its_input_only_as_it_comes(rpc, scratch):
+    action = {"action": "run", "command": "touch marker", "stdin": "text"}
+    assert rpc.error("attach", action=action) == -32602
+    assert not (scratch.workspace / "marker").exists()
+
+
 JUNK = [None, True, -1, 1e308, 2**70, "", "\0", "\ud800", [], [[]], {}, {"": {}}, "x" * 300]
 
 

@@ -75,6 +75,8 @@ async def test_an_answer_that_is_sent_again_runs_nothing_again(scratch):
         assert not (scratch.outside / "log").exists()
         yes = dict.fromkeys(question.input_requests, types.ElicitResult(action="accept"))
         again = {"input_responses": yes, "request_state": question.request_state}
+        assert (await mcp.session.call_tool("list", {}, **again)).is_error
+        assert not (scratch.outside / "log").exists()
         replies = [await mcp.session.call_tool("run", arguments, **again) for _ in range(2)]
     assert [reply.is_error for reply in replies] == [False, True]
     assert (scratch.outside / "log").read_text() == "ran\n"
