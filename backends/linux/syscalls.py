@@ -1,6 +1,6 @@
 """The seccomp filters: which calls are refused, and which are trapped to be seen."""
 
-import ctypes
+import ctypes.util
 import errno
 import functools
 import os
@@ -161,7 +161,9 @@ def observing_filter() -> tuple[bytes, seen.Calls]:
     calls = {number(name): effects for name, effects in OBSERVED.items()}
     try:
         return compile_filter(_traps()), calls
-    except OSError:
+    except OSError as error:
+        if error.errno == errno.EMFILE:
+            raise
         return b"", {}  # libseccomp found that the kernel cannot trap; denials are then inferred
 
 
@@ -203,17 +205,16 @@ def _prologue() -> bytes:
 def _libseccomp() -> ModuleType:
     if os.uname().machine not in _ARCHITECTURES:
         raise Unavailable(f"{os.uname().machine} is not supported", "use x86_64 or aarch64")
+    # pyseccomp's search would start ldconfig twice, and then compilers that it finds on PATH.
+    search, known = ctypes.util.find_library, {"seccomp": "libseccomp.so.2", "c": ""}
+    ctypes.util.find_library = lambda name: known[name] if name in known else search(name)
     try:
-        # Were it missing, pyseccomp would go on to ask compilers that it finds on PATH.
-        ctypes.CDLL("libseccomp.so.2")
+        import pyseccomp
     except OSError as error:
         if os.strerror(errno.EMFILE) in str(error):  # the loader gives no number
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE)) from None
         raise Unavailable("libseccomp is missing", "install the libseccomp2 package") from None
-    try:
-        import pyseccomp
-    except RuntimeError:
-        remedy = "free some file descriptors, or run ldconfig"
-        raise Unavailable("`ldconfig -p` did not locate libseccomp", remedy) from None
+    finally:
+        ctypes.util.find_library = search
     library: ModuleType = pyseccomp
     return library
