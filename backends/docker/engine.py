@@ -3,15 +3,19 @@
 import contextlib
 import hashlib
 import io
+import json
 import logging
 import os
 import tarfile
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import docker
+import docker.constants
 import docker.errors
+from docker.context.config import get_current_context_name
 
 from stockade.backends.interface import Unavailable
 
@@ -31,14 +35,24 @@ def _explained(what: str, remedy: str = _START_IT) -> Iterator[None]:
         raise Unavailable("the Docker engine does not answer", _START_IT) from None
 
 
+def _address_of_context() -> str:
+    # Not through the SDK, which looks in the working directory when there is no config.json.
+    folder = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker")
+    name = os.environ.get("DOCKER_CONTEXT") or get_current_context_name() or "default"
+    if name == "default":
+        return str(docker.constants.DEFAULT_UNIX_SOCKET)
+    file = folder / "contexts" / "meta" / hashlib.sha256(name.encode()).hexdigest() / "meta.json"
+    try:
+        return str(json.loads(file.read_bytes())["Endpoints"]["docker"]["Host"])
+    except FileNotFoundError:
+        raise Unavailable("Docker's current context does not exist", "choose another") from None
+    except (OSError, ValueError, LookupError, TypeError):
+        raise Unavailable(f"{file} is not a readable Docker context", "choose another") from None
+
+
 def socket_path() -> str:
-    if not (address := os.environ.get("DOCKER_HOST")):
-        with _explained("Docker's context cannot be read"):
-            context = docker.ContextAPI.get_context(os.environ.get("DOCKER_CONTEXT"))
-        if context is None:
-            raise Unavailable("Docker's current context does not exist", "choose another")
-        address = context.Host
-    scheme, _, path = (address or "").partition("://")
+    address = os.environ.get("DOCKER_HOST") or _address_of_context()
+    scheme, _, path = address.partition("://")
     if scheme not in ("unix", "http+unix"):
         raise Unavailable(
             f"the engine at {address} is remote, and would bind another machine's paths",

@@ -245,10 +245,20 @@ async def test_a_command_has_the_callers_umask_and_groups_but_not_the_engines(ru
     assert mask == "0027" and set(map(int, groups)) == {os.getgid(), 4321}
 
 
-async def test_the_context_in_the_environment_is_the_one_used(run, monkeypatch):
-    address = os.environ["DOCKER_HOST"]
+async def test_the_users_own_context_is_the_one_used(run, monkeypatch, tmp_path):
+    (here := tmp_path / "here").mkdir()
+    (config := tmp_path / "config").mkdir()
+    monkeypatch.chdir(here)
+    monkeypatch.setenv("DOCKER_CONFIG", str(config))
+    file = here / "contexts" / "meta" / hashlib.sha256(b"mine").hexdigest() / "meta.json"
+    file.parent.mkdir(parents=True)
+    endpoints = {"docker": {"Host": os.environ["DOCKER_HOST"], "SkipTLSVerify": False}}
+    file.write_text(json.dumps({"Name": "mine", "Metadata": {}, "Endpoints": endpoints}))
     monkeypatch.delenv("DOCKER_HOST")
     monkeypatch.setenv("DOCKER_CONTEXT", "mine")
     assert "context does not exist" in (await run("true")).message
-    docker.ContextAPI.create_context("mine", host=address)
+    (here / "contexts").rename(config / "contexts")
+    assert (await run("true")).ok
+    monkeypatch.delenv("DOCKER_CONTEXT")
+    (config / "config.json").write_text('{"currentContext": "mine"}')
     assert (await run("true")).ok
