@@ -4,16 +4,27 @@ import argparse
 import contextlib
 import math
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 
 import trio
 
 from benchmarks import rivals, workloads
-from benchmarks.harness import TRUE, Attempt, Bench, Contender, Row, compare, move_home
+from benchmarks.harness import (
+    TRUE,
+    Attempt,
+    Bench,
+    CommandFailed,
+    Contender,
+    Row,
+    compare,
+    move_home,
+)
 
 _SLOW_TO_START = ("stockade run", "codex sandbox", "srt")
 
@@ -73,16 +84,29 @@ async def _contender(
 
 
 async def _measure(work: Work, bench: Bench) -> list[Row]:
+    """One whose command failed in any round gets no figure."""
+    failed: set[str] = set()
+
+    async def unless_failed(name: str, attempt: Attempt) -> float:
+        try:
+            if name not in failed:
+                return await attempt()
+        except* CommandFailed as group:
+            failed.add(name)
+            print(f"{name} failed: {group.exceptions[0]}", file=sys.stderr)
+        return math.inf
+
     async with contextlib.AsyncExitStack() as stack:
-        contenders = [
-            Contender(name, await _contender(name, way, work, bench, stack))
-            for name, way in rivals.ways().items()
-        ]
-        return await compare(*contenders, rounds=work.rounds)
+        contenders = []
+        for name, way in rivals.ways().items():
+            attempt = await _contender(name, way, work, bench, stack)
+            contenders.append(Contender(name, partial(unless_failed, name, attempt)))
+        rows = await compare(*contenders, rounds=work.rounds)
+    return [replace(row, ratio=math.inf) if row.label in failed else row for row in rows]
 
 
 def _figure(number: float) -> str:
-    return f"{number:.{2 if number < 10 else 0}f}"
+    return f"{number:.{2 if number < 10 else 0}f}" if math.isfinite(number) else "fails"
 
 
 def _table(columns: dict[str, list[Row]]) -> str:
@@ -95,7 +119,8 @@ def _table(columns: dict[str, list[Row]]) -> str:
 
 def _chart(rows: list[Row]) -> str:
     """An SVG, with a point for each on a logarithmic axis."""
-    rows, bottom = sorted(rows, key=lambda row: row.ratio), 50 + 24 * len(rows)
+    rows = sorted((row for row in rows if math.isfinite(row.ratio)), key=lambda row: row.ratio)
+    bottom = 50 + 24 * len(rows)
 
     def x(ratio: float) -> int:
         return round(210 + 140 * math.log10(ratio))
