@@ -226,3 +226,12 @@ need_wheel_venv() {
     rm -rf "$source"
     touch "$wheel_venv/ready"
 }
+
+# All that the tests need. The system's packages and Python's are installed side by side.
+need_test_tools() {
+    need_packages git python3-venv libseccomp2
+    [[ -e $dev_venv/ready ]] || background_step need_dev_venv
+    need_packages
+    need_engine
+    finish
+}

@@ -32,20 +32,21 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    dropped = {item for item in items if _does_not_apply(item) or _is_the_other_users(item)}
+    dropped = {item for item in items if _does_not_apply(item) or _is_not_in_the_share(item)}
     if dropped:
         config.hook.pytest_deselected(items=list(dropped))
         items[:] = [item for item in items if item not in dropped]
 
 
-def _is_the_other_users(item):
-    """To save time, ci/test has its two users share most of the tests between them."""
-    half, backend = os.environ.get("STOCKADE_TEST_HALF"), _backend_of(item)
-    if not half or item.nodeid.startswith(_FOR_BOTH):
+def _is_not_in_the_share(item):
+    """To save time, ci/test gives each of its two users a share. See there."""
+    share, backend = os.environ.get("STOCKADE_TEST_SHARE"), _backend_of(item)
+    if not share or item.nodeid.startswith(_FOR_BOTH):
         return False
-    if backend == "linux" and item.nodeid.startswith(("tests/escapes/", "tests/workloads/")):
+    if backend == "linux" and item.nodeid.startswith("tests/escapes/"):
         return False
-    return zlib.crc32(item.nodeid.encode()) % 2 != int(half)
+    shares = 8 if backend == "docker" else 2
+    return zlib.crc32(item.nodeid.encode()) % shares != int(share) % shares
 
 
 def _backend_of(item):

@@ -7,6 +7,7 @@ import trio
 
 from stockade.broker.selftest.checks import CHECKS
 from stockade.broker.selftest.trial import prove
+from support.backends import BACKENDS
 
 
 @functools.cache
@@ -14,6 +15,9 @@ def report_on(backend):
     return trio.run(prove, backend)
 
 
+@pytest.mark.parametrize(
+    "backend", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in BACKENDS]
+)  # one worker makes each report
 @pytest.mark.parametrize("name", [check.name for check in CHECKS])
 def test_a_check_of_the_self_test_passes(backend, name):
     report = report_on(backend)
