@@ -26,6 +26,7 @@ from benchmarks.harness import (
     move_home,
 )
 
+_PEERS = ("nono-py", "sandlock", "bwrap", "codex sandbox", "srt")
 _SLOW_TO_START = ("stockade run", "codex sandbox", "srt")
 
 
@@ -84,7 +85,7 @@ async def _contender(
 
 
 async def _measure(work: Work, bench: Bench) -> list[Row]:
-    """One whose command failed in any round gets no figure."""
+    """A peer whose command fails gets no figure. Any other failure ends the run."""
     failed: set[str] = set()
 
     async def unless_failed(name: str, attempt: Attempt) -> float:
@@ -100,7 +101,9 @@ async def _measure(work: Work, bench: Bench) -> list[Row]:
         contenders = []
         for name, way in rivals.ways().items():
             attempt = await _contender(name, way, work, bench, stack)
-            contenders.append(Contender(name, partial(unless_failed, name, attempt)))
+            if name in _PEERS:
+                attempt = partial(unless_failed, name, attempt)
+            contenders.append(Contender(name, attempt))
         rows = await compare(*contenders, rounds=work.rounds)
     return [replace(row, ratio=math.inf) if row.label in failed else row for row in rows]
 
