@@ -24,6 +24,7 @@ from stockade.policy.profiles import Effect
 from stockade.policy.rules import hosts
 
 if TYPE_CHECKING:
+    from stockade.broker.network.authority import Authority
     from stockade.broker.network.dialler import Dialler, Resolver
 
 MAX_CONNECTIONS = 400
@@ -91,6 +92,8 @@ class ProxyPort:
         self.connections: Connections | None = None
         """None while no command runs in the sandbox. The port then serves nobody."""
         self.services: list[Listener] = []
+        self.trusts_authority = False
+        """Whether the sandbox's programs were told to trust the session's authority."""
 
     @contextlib.contextmanager
     def serving(self, record: ActionRecord, observer: Observer) -> Iterator[Connections]:
@@ -126,6 +129,14 @@ def _family(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
+def _new_authority() -> "Authority | None":
+    try:
+        from stockade.broker.network.authority import Authority
+    except ImportError:
+        return None
+    return Authority()
+
+
 class Gateway:
     """The only ways into and out of the session's network. Each goes through the Authorizer."""
 
@@ -143,12 +154,22 @@ class Gateway:
         self._to_services: Connections | None = None
         self._bound: set[int] = set()
         self._relay = Relay()
+        self.authority: Authority | None = None
+        """None until something needs it. Each sandbox that is built from then on trusts it."""
+        self._making_authority = trio.Lock()
 
     @functools.cached_property
     def _dialler(self) -> "Dialler":
         from stockade.broker.network.dialler import Dialler
 
         return Dialler(self._environ, self._resolver)
+
+    async def prepare_authority(self) -> bool:
+        """Make the session's authority if there is none. Return False without the `https` extra."""
+        async with self._making_authority:
+            if self.authority is None:
+                self.authority = await trio.to_thread.run_sync(_new_authority)
+        return self.authority is not None
 
     async def open_port(self, backend: Backend, confinement: Confinement) -> ProxyPort:
         """Listen for a new sandbox on the backend's loopback. The caller closes the port."""
