@@ -140,6 +140,10 @@ need_packages() {
         echo 'create_main_cluster = false' |
             "${sudo[@]}" tee /etc/postgresql-common/createcluster.d/no-cluster.conf >/dev/null
     fi
+    if [[ " ${missing[*]} " == *" openssh-server "* ]]; then
+        # Likewise. While this file exists, neither the service nor its socket starts.
+        "${sudo[@]}" install -D -m 644 /dev/null /etc/ssh/sshd_not_to_be_run
+    fi
     "${apt[@]}" install --no-install-recommends "${missing[@]}" >/dev/null
 }
 
