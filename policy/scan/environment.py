@@ -10,15 +10,10 @@ from stockade.policy import defaults, paths
 from stockade.policy.scan import filesystem
 from stockade.policy.scan.git import config as git_config
 from stockade.policy.scan.tools import installs, programs
+from stockade.policy.scan.tools.host import User
 
 _ESSENTIAL = ("/usr", "/bin", "/sbin")
 _IN_XCODE = "/Contents/Developer"
-_XDG_FOLDERS = {
-    ".config/": "XDG_CONFIG_HOME",
-    ".cache/": "XDG_CACHE_HOME",
-    ".local/share/": "XDG_DATA_HOME",
-    ".local/state/": "XDG_STATE_HOME",
-}
 
 
 class HostEnvironment(Struct, frozen=True):
@@ -79,10 +74,7 @@ class HostEnvironment(Struct, frozen=True):
 
     def locate(self, place: str) -> str:
         """Return the path of a place in the home folder, which an XDG variable may have moved."""
-        for usual, variable in _XDG_FOLDERS.items():
-            if place.startswith(usual) and os.path.isabs(moved := self.environ.get(variable, "")):
-                return os.path.join(moved, place.removeprefix(usual))
-        return os.path.join(self.home, place)
+        return User(self.home, self.environ).locate(place)
 
     def git_sources(self) -> git_config.Sources:
         """Return every place from which a git on this host may take settings."""

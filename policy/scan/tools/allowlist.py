@@ -9,6 +9,7 @@ Never list a key that holds a secret, or that names a program which fetches one.
 """
 
 import sys
+from typing import Literal
 
 from msgspec import Struct
 
@@ -214,6 +215,14 @@ FILES = (
     SettingsFile(".config/jj/config.toml", formats.TOML, _JJ, moved_by=("JJ_CONFIG",)),
     SettingsFile(".config/jj/conf.d/*.toml", formats.TOML, _JJ, moved_by=("JJ_CONFIG/*.toml",)),
 )
+
+Tool = Literal["npm", "pip"]
+REGISTRY_FILES: tuple[tuple[SettingsFile, Tool], ...] = (
+    *((row, "npm") for row in FILES if row.keys is _NPM),
+    *((row, "pip") for row in FILES if row.place.endswith(("/pip.conf", "/uv.toml"))),
+)
+REGISTRY_VARIABLES: dict[str, Tool] = {"NPM_CONFIG_": "npm", "PIP_": "pip", "UV_": "pip"}
+"""The files, and the prefixes of the variables, whose logins a credential route can carry."""
 
 GRANTED_ELSEWHERE = tuple(
     SettingsFile(

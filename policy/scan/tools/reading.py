@@ -11,10 +11,10 @@ from stockade.policy.scan import filesystem
 from stockade.policy.scan.tools.allowlist import FILES, Keys, SettingsFile
 from stockade.policy.scan.tools.filtering import Filter
 from stockade.policy.scan.tools.formats import Tree
-from stockade.policy.scan.tools.host import Host
+from stockade.policy.scan.tools.host import Host, User
 
 UNTRUSTED = "a command could have changed it"
-_LARGEST = 1 << 20
+LARGEST = 1 << 20
 
 
 class Source(Struct, frozen=True):
@@ -42,7 +42,7 @@ def sources(host: Host, workspace: str, rows: Sequence[SettingsFile] = FILES) ->
     """Yield the files that tools would read on the host. Of those for one place, the last wins."""
     folders = folders_above(workspace)
     for row in rows:
-        own = _own_path(host, row)
+        own = own_path(User(host.home, host.environ), row)
         if row.place.endswith("*.toml"):
             for name in entries(folder := os.path.dirname(own)):
                 if name.endswith(".toml"):
@@ -78,14 +78,14 @@ def read(source: Source, host: Host, writable: Sequence[str]) -> Reading:
     is_doubtful = source.is_above and not _is_in_home(source, host)
     if not trail or trail.real in writable or (is_doubtful and trail.links):
         return Reading(problem=UNTRUSTED)
-    content = filesystem.read_regular(trail.real, _LARGEST)
+    content = filesystem.read_regular(trail.real, LARGEST)
     if content is None:
         return Reading(problem="it is unreadable or too large")
     allowed = filter_for(source.row.keys, host, writable)
     if is_doubtful:
         allowed = Filter(source.row.keys, host.home, {}, lambda path: False)
     try:
-        tree = allowed.apply(_parsed(source.row, content))
+        tree = allowed.apply(parsed(source.row, content))
         source.row.format.render(tree)  # some values can be read and not written
     except (ValueError, RecursionError):  # the error's own text could quote a secret
         return Reading(problem="it could not be parsed")
@@ -97,7 +97,7 @@ def filter_for(keys: Keys, host: Host, writable: Sequence[str]) -> Filter:
         if paths.nearest(path, writable):
             return True  # commands have it already, and it is made no root
         trail = host.trusted(path, writable)
-        content = trail and filesystem.read_regular(trail.real, 8 * _LARGEST)
+        content = trail and filesystem.read_regular(trail.real, 8 * LARGEST)
         return bool(content and b"CERTIFICATE-----" in content and b"PRIVATE KEY" not in content)
 
     return Filter(keys, host.home, host.environ, holds_only_certificates)
@@ -107,16 +107,17 @@ def _is_in_home(source: Source, host: Host) -> bool:
     return source.path.removeprefix(f"{host.home}/") in source.row.above
 
 
-def _own_path(host: Host, row: SettingsFile) -> str:
+def own_path(user: User, row: SettingsFile) -> str:
+    """Return where the user's own file would be, which a variable may have moved."""
     for moved in row.moved_by:
         variable, slash, rest = moved.partition("/")
-        if value := host.environ.get(variable):
-            return (host.home + value[1:] if value.startswith("~/") else value) + slash + rest
-    return host.locate(row.source or row.place)
+        if value := user.environ.get(variable):
+            return (user.home + value[1:] if value.startswith("~/") else value) + slash + rest
+    return user.locate(row.source or row.place)
 
 
 @functools.lru_cache(maxsize=32)
-def _parsed(row: SettingsFile, content: bytes) -> Tree:
+def parsed(row: SettingsFile, content: bytes) -> Tree:
     """Parse a file once, although both the policy and the session read it."""
     is_wide = content[:2] in (b"\xff\xfe", b"\xfe\xff")
     text = content.decode("utf-16" if is_wide else "utf-8-sig", "replace")
