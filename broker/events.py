@@ -40,6 +40,8 @@ class Request(Struct, frozen=True):
     """An approval for the session also covers later commands that start with any of these words."""
     program: str = ""
     """For a connection, the program that made it, if that could be found out."""
+    offers_download: bool = False
+    """Whether the answer may be `download_only`, and the waiting command can then go on."""
 
 
 class Answer(Struct, frozen=True):
@@ -51,6 +53,8 @@ class Answer(Struct, frozen=True):
     """In seconds. A refused host may be asked for again after it."""
     note: str = ""
     """For the agent, with a refusal."""
+    download_only: bool = False
+    """For a host, whether only downloads from it are approved."""
 
 
 Reviewer = Callable[[Request], Awaitable[bool | Answer]]

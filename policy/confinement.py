@@ -321,7 +321,7 @@ def _globs(
 
 
 def _may_reach(policy: Policy, survey: Survey, address: str, port: int) -> bool:
-    need = HostNeed(hosts.endpoint(address, port))
+    need = HostNeed(hosts.endpoint(address, port), is_tunnel=True)
     return decide(policy, survey, need).effect is Effect.ALLOW
 
 

@@ -5,11 +5,20 @@ import fnmatch
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stockade.policy import paths
+from stockade.policy import network, paths
 from stockade.policy.access import Verdict, Widening, judge
 from stockade.policy.messages import Reason
 from stockade.policy.model import Policy
-from stockade.policy.needs import Capability, CommandNeed, ExternalNeed, HostNeed, Need, PathNeed
+from stockade.policy.needs import (
+    Capability,
+    CommandNeed,
+    ExternalNeed,
+    GitNeed,
+    HostNeed,
+    HttpNeed,
+    Need,
+    PathNeed,
+)
 from stockade.policy.profiles import TRAITS, Approval, Effect, strictest
 from stockade.policy.rules import commands, hosts, routes, shell_parser
 from stockade.policy.rules.commands import Words
@@ -59,7 +68,9 @@ def decide(policy: Policy, survey: Survey, need: Need, consent: Consent = NO_CON
                 seen = replace(need, overrides="child", opens_shell=False)
             verdict = _stricter(verdict, _by_rules(ancestor, seen, consent, prefixes))
             ancestor = ancestor.parent
-        if verdict.effect is Effect.ASK and need in consent.needs:
+        if isinstance(need, HostNeed):
+            verdict = _tunnel_or_inspection(policy, need, consent, verdict)
+        elif verdict.effect is Effect.ASK and need in consent.needs:
             verdict = Verdict(Effect.ALLOW, "granted", "grant")
     if verdict.effect is not Effect.ASK:
         return Decision(verdict.effect, verdict.reason, verdict.rule, policy.version)
@@ -116,7 +127,11 @@ def _by_rules(policy: Policy, need: Need, consent: Consent, prefixes: list[Words
         case CommandNeed():
             return _command(policy, need, consent, prefixes)
         case HostNeed():
-            return _connection(policy, need)
+            return network.connection(policy, need)
+        case HttpNeed():
+            return network.request(policy, need, consent.needs)
+        case GitNeed():
+            return network.transfer(policy, need, consent.needs)
         case PathNeed():
             effect = policy.delete_folders
             return Verdict(effect, "delete_folder", f"delete_folders: {effect}")
@@ -169,31 +184,25 @@ def _part(index: commands.CommandRules, part: Part, usual: Verdict) -> Verdict |
     return usual
 
 
-def _connection(policy: Policy, need: HostNeed) -> Verdict:
-    """Judge a connection. `deny_hosts` comes first, then the profile, the ceilings and `hosts`.
-
-    An unlisted local address is denied and never asks, which guards against SSRF.
-    """
+def _tunnel_or_inspection(
+    policy: Policy, need: HostNeed, consent: Consent, verdict: Verdict
+) -> Verdict:
+    """Finish a connection's verdict. Where requests are judged, a connection needs no approval of
+    its own, but it cannot be a tunnel."""
+    if verdict.effect is Effect.DENY:
+        return verdict
     host, port = hosts.parse_endpoint(need.resource)
-    usual, profile = TRAITS[policy.profile].network, f"profile: {policy.profile}"
-    if rule := policy.denied_hosts.match(host, port):
-        return Verdict(Effect.DENY, "denied_host", f"deny_hosts: {rule}")
-    if usual is not Effect.ASK:
-        return Verdict(usual, "in_scope" if usual is Effect.ALLOW else "profile_network", profile)
-    address = hosts.as_address(host)
-    is_local = address is not None and not hosts.is_public(address)
-    if need.capability is Capability.DIAL and not is_local:
-        return Verdict(Effect.ALLOW, "in_scope", "a public address")
-    for ceiling in policy.ceilings:
-        if ceiling.hosts is not None and not ceiling.host_rules.match(host, port):
-            return Verdict(Effect.DENY, "ceiling", ceiling.source)
-    if need.is_for_route and not is_local:
-        return Verdict(Effect.ALLOW, "host_rule", "credentials")
-    if rule := policy.allowed_hosts.match(host, port):
-        return Verdict(Effect.ALLOW, "host_rule", f"hosts: {rule}")
-    if is_local:
-        return Verdict(Effect.DENY, "local_address", "hosts: only a rule can name a local address")
-    return Verdict(Effect.ASK, "unlisted_host", profile)
+    if need.capability is Capability.DIAL:  # a name that leads to a route's address uses no secret
+        is_inspected = policy.has_rules(host, port)
+    else:
+        is_inspected = policy.inspects(host, port)
+    if not is_inspected and verdict.effect is Effect.ASK:
+        if replace(need, is_tunnel=False) in consent.needs:
+            return Verdict(Effect.ALLOW, "granted", "grant")
+        is_inspected = HostNeed(need.resource, is_download=True) in consent.needs
+    if not is_inspected:
+        return verdict
+    return Verdict(Effect.DENY if need.is_tunnel else Effect.ALLOW, "inspected_host", "http")
 
 
 def _external(policy: Policy, need: ExternalNeed) -> Verdict:

@@ -12,6 +12,8 @@ from stockade.policy.needs import Capability, HostNeed, Need
 from stockade.policy.rules.commands import Words
 from stockade.policy.rules.hosts import WEB_PORTS
 
+_WHILE_RUNNING = (Capability.CONNECT, Capability.HTTP, Capability.GIT)
+
 
 class Scope(StrEnum):
     """How long an approval lasts: for one attempt, for the session, or for the workspace."""
@@ -105,7 +107,7 @@ class Grants:
         A command that is starting passes `keep_hosts`, since it connects while it runs.
         """
         for grant in list(self._grants.values()):
-            is_kept = keep_hosts and grant.capability is Capability.CONNECT
+            is_kept = keep_hosts and grant.capability in _WHILE_RUNNING
             if grant.scope is Scope.ONCE and grant.ticket == ticket and not is_kept:
                 del self._grants[grant.id]
 
@@ -122,7 +124,7 @@ def _covered(need: Need) -> list[Need]:
     if not (isinstance(need, HostNeed) and need.names_no_port):
         return [need]
     host = need.resource.rpartition(":")[0]
-    return [need, *(HostNeed(f"{host}:{port}") for port in WEB_PORTS)]
+    return [need, *(HostNeed(f"{host}:{port}", is_download=need.is_download) for port in WEB_PORTS)]
 
 
 def consent(grants: list[Grant]) -> Consent:

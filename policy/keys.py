@@ -25,9 +25,11 @@ from enum import Enum
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stockade.policy import limits, paths
 from stockade.policy.profiles import Approval, Effect
+from stockade.policy.rules import hosts
 from stockade.policy.settings import Settings, given
 
 Entries = tuple[Any, ...]
@@ -118,6 +120,15 @@ def add_bans(ours: Entries, theirs: Entries) -> Entries:
     return ours + tuple(rule for rule in theirs if rule.effect is not Effect.ALLOW)
 
 
+def add_http(ours: Entries, theirs: Entries) -> Entries:
+    """As `add_bans`, but an ask rule for an address denies. To ask about a local address that
+    nothing else names would be a grant."""
+    return ours + tuple(
+        replace(rule, effect=Effect.DENY) if hosts.HostRules([rule.host]).ranges else rule
+        for rule in add_bans((), theirs)
+    )
+
+
 def listed(ours: Entries, theirs: Entries) -> Entries:
     """A variable of the host is passed on only if they list it. NAME=VALUE reveals nothing."""
     return tuple(entry for entry in ours if "=" in entry or entry in theirs)
@@ -202,6 +213,8 @@ KEYS = {
     "deny":             Key(GLOBS,  extend, never,  add,      add,      False, add,      PATHS),
     # A child's own hosts and allow rules cannot widen, since `decide` also asks each ancestor.
     "hosts":            Key(HOSTS,  extend, if_set, ignore,   at_most,  True,  last,     DECIDE),
+    "http":             Key(RULES,  extend, allows, add_http, at_most,  True,  last,     DECIDE),
+    "git":              Key(RULES,  extend, if_set, ignore,   at_most,  True,  last,     DECIDE),
     "deny_hosts":       Key(HOSTS,  extend, never,  add,      add,      False, add,      DECIDE),
     "require":          Key(NAMES,  extend, never,  add,      add,      False, add,      fewer),
     "env":              Key(ENV,    extend, if_set, ignore,   listed,   True,  pick_env, more_env),

@@ -13,7 +13,8 @@ ReasonCode = Literal[
     "profile_read_only", "profile_commands", "profile_network", "command_rule", "unknown_command",
     "delete_folder", "host_rule", "unlisted_host", "denied_host", "local_address",
     "credential_route", "external_rule", "unknown_effect", "approval_never", "no_reviewer",
-    "declined", "approval_timeout", "reviewer_failed", "grant_lapsed",
+    "declined", "approval_timeout", "reviewer_failed", "grant_lapsed", "inspected_host",
+    "http_rule", "unlisted_request", "git_rule", "unlisted_remote", "unlisted_ref",
     # Of commands, and of any action
     "allowed", "exited", "signalled", "not_found", "not_executable", "sandbox_lost", "timeout",
     "blocked_read", "blocked_write", "blocked_network", "limit_cpu", "limit_memory",
@@ -43,6 +44,8 @@ _DOING = {
     Capability.RUN: "Running",
     Capability.CONNECT: "Connecting to",
     Capability.DIAL: "Connecting to",
+    Capability.HTTP: "The request",
+    Capability.GIT: "Git's request to",
 }
 
 REASONS: dict[Reason, str] = {
@@ -67,6 +70,12 @@ REASONS: dict[Reason, str] = {
     "unlisted_host": "the host is not listed",
     "denied_host": "the policy denies that host",
     "local_address": "it is a local address that the policy does not name",
+    "inspected_host": "each request to the host is judged by itself",
+    "http_rule": "an HTTP rule matches",
+    "unlisted_request": "no HTTP rule allows it",
+    "git_rule": "a git rule allows it",
+    "unlisted_remote": "no git rule names the remote",
+    "unlisted_ref": "the remote's rule does not allow that",
     "credential_route": "it would use a secret",
     "external_rule": "a rule matches",
     "unknown_effect": "no rule covers it",

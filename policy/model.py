@@ -11,8 +11,11 @@ from stockade.policy.agents import Chosen
 from stockade.policy.limits import Limits
 from stockade.policy.profiles import Approval, Effect, Profile
 from stockade.policy.rules.commands import CommandRule, CommandRules
+from stockade.policy.rules.git import GitRule, Remote
 from stockade.policy.rules.globs import Pattern
-from stockade.policy.rules.hosts import WEB_PORTS, HostRules
+from stockade.policy.rules.hosts import HostRules, endpoint, split_port
+from stockade.policy.rules.http import HttpRule
+from stockade.policy.rules.requests import RequestRules
 from stockade.policy.rules.routes import Route
 from stockade.policy.settings import ExternalRule
 
@@ -28,6 +31,12 @@ class Ceiling(Struct, frozen=True, dict=True):
     sockets: tuple[str, ...] | None = None
     devices: tuple[str, ...] | None = None
     """Paths, of which a folder covers all in it. Without either list, `write` is its bound."""
+    http: tuple[HttpRule, ...] | None = None
+    git: tuple[GitRule, ...] | None = None
+
+    @functools.cached_property
+    def request_rules(self) -> RequestRules:
+        return RequestRules(self.http or (), self.git or ())
 
     @functools.cached_property
     def host_rules(self) -> HostRules:
@@ -89,6 +98,8 @@ class Policy(Struct, frozen=True, kw_only=True, dict=True):
     history: bool = False
     history_size: int | str = "5G"
     history_file_size: int | str = "256M"
+    http: tuple[HttpRule, ...] = ()
+    git: tuple[GitRule, ...] = ()
     ceilings: tuple[Ceiling, ...] = ()
     agent: Chosen | None = None
     """The agent that the session is for. Its commands then have a home apart from all others."""
@@ -103,19 +114,83 @@ class Policy(Struct, frozen=True, kw_only=True, dict=True):
 
     @property
     def has_open_network(self) -> bool:
-        """Whether commands bypass the proxy. They cannot if any host is denied, since only the
-        proxy can keep them from it."""
-        return not self.has_defaults and not self.deny_hosts
+        """Whether commands bypass the proxy. They cannot if any host is denied or has rules, since
+        only the proxy can hold them to that."""
+        return not (self.has_defaults or self.deny_hosts or self.git or self.inspects_any)
 
     @functools.cached_property
     def local_services(self) -> tuple[tuple[str, int], ...]:
-        """The loopback addresses that `hosts` names one by one, with their ports."""
-        return tuple(
-            (str(span[0]), port)
-            for span, named, _ in self.allowed_hosts.ranges
-            if span.is_loopback and span.num_addresses == 1
-            for port in ((named,) if named else WEB_PORTS)
+        """The loopback addresses that `hosts` names one by one, with their ports.
+
+        One is left out if a name that has rules on its port could lead to it.
+        """
+        services = self.allowed_hosts.loopback_services
+        return tuple(each for each in services if not self.names_with_rules(each[1]))
+
+    @functools.cached_property
+    def request_rules(self) -> RequestRules:
+        return RequestRules(self.http, self.git)
+
+    @functools.cached_property
+    def _all_request_rules(self) -> list[RequestRules]:
+        """The rules that name a host: this policy's, its ceilings' and its ancestors'."""
+        own = (self.request_rules, *(ceiling.request_rules for ceiling in self.ceilings))
+        inherited = self.parent._all_request_rules if self.parent else []
+        return [rules for rules in own if rules.hosts] + inherited
+
+    @functools.cached_property
+    def _hosts_with_rules(self) -> HostRules:
+        return HostRules(host for rules in self._all_request_rules for host in rules.hosts)
+
+    @functools.cached_property
+    def _transparent(self) -> HostRules:
+        return HostRules(endpoint(*r.endpoint) for r in self.credentials if r.transparent)
+
+    @functools.cached_property
+    def inspects_any(self) -> bool:
+        """Whether the proxy has to read the requests to some host."""
+        return bool(self._all_request_rules) or any(r.transparent for r in self.credentials)
+
+    def inspects(self, host: str, port: int) -> bool:
+        """Whether the proxy reads the requests to a host and port, and opens no tunnel there."""
+        return self.inspects_any and (
+            self.has_rules(host, port) or self._transparent.match(host, port) is not None
         )
+
+    def has_rules(self, host: str, port: int) -> bool:
+        """Whether `http` or `git` rules hold for a host and port.
+
+        They hold on all of a host's ports. The exception is a port that `hosts` gives in so many
+        words and no rule covers, such as a database beside a web server.
+        """
+        return any(
+            rules.names(host, port)
+            or ((rules.serves_http(host) or rules.serves_git(host)) and not self._lists(host, port))
+            for rules in self._all_request_rules
+        )
+
+    def has_http_rules(self, host: str, port: int) -> bool:
+        """Whether this policy's own `http` rules, and not `hosts`, say what may be sent there."""
+        rules = self.request_rules
+        return rules.serves_http(host) and (rules.names(host, port) or not self._lists(host, port))
+
+    def _lists(self, host: str, port: int) -> bool:
+        return any(split_port(rule.strip())[1] for rule in self.allowed_hosts.matches(host, port))
+
+    def names_with_rules(self, port: int) -> list[str]:
+        """Return the host names that have rules for a port. `*.a.test` is given as `.a.test`."""
+        return self._hosts_with_rules.names_on(port)
+
+    @functools.cached_property
+    def inspected_services(self) -> tuple[tuple[str, int], ...]:
+        """The loopback addresses and ports that a rule or a transparent route names."""
+        named = self._hosts_with_rules.loopback_services + self._transparent.loopback_services
+        return tuple(sorted(set(named)))
+
+    def names_remote(self, remote: Remote) -> bool:
+        """Whether a `git` rule names the remote, both here and in each ancestor."""
+        is_inherited = self.parent is None or self.parent.names_remote(remote)
+        return is_inherited and bool(self.request_rules.git.naming(remote))
 
     @functools.cached_property
     def version(self) -> str:

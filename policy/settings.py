@@ -14,6 +14,8 @@ from stockade.policy.actions import Path
 from stockade.policy.errors import PolicyError
 from stockade.policy.profiles import Approval, Effect
 from stockade.policy.rules.commands import CommandRule
+from stockade.policy.rules.git import GitRule
+from stockade.policy.rules.http import HttpRule
 from stockade.policy.rules.routes import Route
 
 Text = Annotated[str, Meta(min_length=1, max_length=1 << 17, pattern=r"^[^\x00]*$")]
@@ -95,6 +97,8 @@ class Settings(Strict, frozen=True):
     history: bool | None = None
     history_size: Size | None = None
     history_file_size: Size | None = None
+    http: Annotated[tuple[HttpRule, ...], Meta(max_length=10_000)] | None = None
+    git: Annotated[tuple[GitRule, ...], Meta(max_length=10_000)] | None = None
 
 
 class SettingKeywords(TypedDict, total=False):
@@ -130,6 +134,8 @@ class SettingKeywords(TypedDict, total=False):
     history: bool | None
     history_size: int | str | None
     history_file_size: int | str | None
+    http: Sequence[HttpRule | Mapping[str, object]] | None
+    git: Sequence[GitRule | Mapping[str, object]] | None
 
 
 def given(settings: Struct) -> dict[str, Any]:

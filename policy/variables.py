@@ -31,7 +31,8 @@ def for_commands(
         passed = f"'gc.reflogExpire=never' 'gc.reflogExpireUnreachable=never' {passed}"
     values["GIT_CONFIG_PARAMETERS"] = f"{defaults.GIT_PARAMETERS} {passed}".strip()
     for route in policy.credentials:
-        values[route.url_variable] = routes.BASE + route.name
+        if route.url_env or not route.transparent:
+            values[route.url_variable] = routes.BASE + route.name
         if dummy := route.dummy_env or route.secret_env:
-            values[dummy] = routes.DUMMY
+            values[dummy] = route.dummy
     return tuple(values.items())

@@ -45,7 +45,8 @@ def as_answer(value: object) -> Answer:
         raise TypeError(f"an answer is True, False or an Answer, not {value!r}")
     if value.expires_in is not None and not value.expires_in >= 0:
         raise ValueError("`expires_in` must not be negative")
-    return Answer(value.approved, Scope(value.scope), value.expires_in, str(value.note))
+    scope, is_limited = Scope(value.scope), bool(value.download_only)
+    return Answer(value.approved, scope, value.expires_in, str(value.note), is_limited)
 
 
 class Approvals:

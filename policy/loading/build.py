@@ -4,6 +4,7 @@ The table in `keys` combines the layers, and says by each key's kind how it is r
 involves several keys at once is written out here.
 """
 
+import importlib.util
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -120,7 +121,8 @@ def build(top: filesystem.Trail, stack: Stack, host: HostEnvironment) -> Policy:
             for key in keys.of_kind(keys.SOCKETS, keys.DEVICES)
             if (entries := getattr(cap, key)) is not None
         }
-        ceilings.append(Ceiling(layer.source, most_read, most_write, cap.hosts, liftable, **usable))
+        ceiling = Ceiling(layer.source, most_read, most_write, cap.hosts, liftable, **usable)
+        ceilings.append(replace(ceiling, http=cap.http, git=cap.git))
         readable, writable = paths.common(readable, most_read), paths.common(writable, most_write)
     routes = _routes(values["credentials"], top.real, stack.ceilings, host)
     secret_names = {route.secret_env for route in values["credentials"]}
@@ -141,6 +143,8 @@ def build(top: filesystem.Trail, stack: Stack, host: HostEnvironment) -> Policy:
             kind = KEYS[key].kind
             entries = sorted(set(values[key]), key=repr if kind is keys.RULES else str)
             values[key] = tuple(roots.resolve_entry(kind, e, top.real, host.home) for e in entries)
+    for rule in (*values["http"], *values["git"]):
+        rule.check()
     for key in ("hide", "deny"):
         _refuse_unhideable(key, values[key])
     values["deny"] += tuple(globs.Pattern(f, "", f) for r in routes if (f := r.secret_file))
@@ -163,6 +167,7 @@ def build(top: filesystem.Trail, stack: Stack, host: HostEnvironment) -> Policy:
     )
     policy.allowed_hosts, policy.denied_hosts  # noqa: B018  (a wrong rule is an error now)
     parse_size(policy.history_size), parse_size(policy.history_file_size)
+    _refuse_without_tls(policy)
     return special_files.permitted(policy, stack, host)
 
 
@@ -181,6 +186,14 @@ def _combine(stack: Stack) -> dict[str, Any]:
         for key, value in given(layer.settings).items():
             values[key] = KEYS[key].ceiling(values[key], value)
     return values
+
+
+def _refuse_without_tls(policy: Policy) -> None:
+    if policy.inspects_any and importlib.util.find_spec("cryptography") is None:
+        raise PolicyError(
+            "`http` rules, `git` rules for an https:// remote and transparent credentials need "
+            "the `https` extra; run `./install` again, or `pip install '.[https]'` in the checkout."
+        )
 
 
 def _refuse_unhideable(key: str, patterns: Iterable[globs.Pattern]) -> None:

@@ -160,11 +160,12 @@ def _check_values(table: Settings, place: str) -> None:
             HostRules(getattr(table, key) or ())
         except PolicyError as error:
             raise PolicyError(f"{place}.{key}: {error}") from None
-    for route in table.credentials or ():
+    for key in ("credentials", "http", "git"):
         try:
-            route.check()
+            for entry in getattr(table, key) or ():
+                entry.check()
         except PolicyError as error:
-            raise PolicyError(f"{place}.credentials: {error}") from None
+            raise PolicyError(f"{place}.{key}: {error}") from None
     if any(entry.startswith("=") for entry in table.env or ()):
         raise PolicyError(f"{place}.env: an entry has no name; write NAME or NAME=VALUE.")
     for key, value in given(table.limits).items() if table.limits else ():

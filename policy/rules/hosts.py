@@ -124,13 +124,35 @@ class HostRules:
 
     def match(self, host: str, port: int) -> str | None:
         """The first, alphabetically, of the rules that cover a parsed host."""
+        return min(self.matches(host, port), default=None)
+
+    def matches(self, host: str, port: int) -> list[str]:
+        """All the rules that cover a parsed host."""
         if (address := as_address(host)) is not None:
             found = [(p, rule) for span, p, rule in self.ranges if self._holds(span, address)]
         else:
             keys = [host, *(host[at:] for at, c in enumerate(host) if c == ".")]
             found = [entry for key in keys for entry in self._names.get(key, ())]
         usual = self._denying or port in WEB_PORTS
-        return min((rule for p, rule in found if p == port or (p is None and usual)), default=None)
+        return [rule for p, rule in found if p == port or (p is None and usual)]
+
+    @property
+    def loopback_services(self) -> list[tuple[str, int]]:
+        """The loopback addresses that the rules name one by one, with their ports."""
+        return [
+            (str(span[0]), port)
+            for span, named, _ in self.ranges
+            if span.is_loopback and span.num_addresses == 1
+            for port in ((named,) if named else WEB_PORTS)
+        ]
+
+    def names_on(self, port: int) -> list[str]:
+        """The names that the rules cover on a port. `*.a.test` is given as `.a.test`."""
+        return [
+            name
+            for name, rules in self._names.items()
+            if any(p == port or (p is None and port in WEB_PORTS) for p, _ in rules)
+        ]
 
     def covers_any_loopback(self) -> bool:
         loopback = [ipaddress.ip_network(text) for text in ("127.0.0.0/8", "::1")]

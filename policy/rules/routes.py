@@ -14,6 +14,7 @@ BASE = "stockade-route:"
 """Stands for the start of a route's URL, until a sandbox has its port."""
 
 Variable = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+Argument = Annotated[str, Meta(pattern=r"^[^\x00]*$")]
 
 
 class Route(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -28,6 +29,18 @@ class Route(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True)
     url_env: Variable | None = None
     dummy_env: Variable | None = None
     effect: Literal["allow", "ask"] = "ask"
+    transparent: bool = False
+    """Whether clients keep the upstream's own URL, and the proxy swaps the dummy for the secret."""
+    secret_command: Annotated[tuple[Argument, ...], Meta(min_length=1, max_length=100)] | None = (
+        None
+    )
+    secret_from: Literal["npm", "pip"] | None = None
+    """The tool whose settings, on the host, hold the secret for this upstream."""
+
+    @property
+    def dummy(self) -> str:
+        """What commands hold in place of the secret. A transparent route is told by it."""
+        return f"stockade-adds-{self.name}-here" if self.transparent else DUMMY
 
     def _parts(self) -> re.Match[str]:
         match = re.fullmatch(r"https?://([^/@?#\s]+)((?:/[!$-.0->@-~]+)*)/?", self.upstream)
@@ -73,5 +86,9 @@ class Route(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True)
             self._refuse_cleartext()
         except ValueError as error:
             raise PolicyError(f"The upstream of the route {self.name} is wrong: {error}.") from None
-        if (self.secret_env is None) == (self.secret_file is None):
-            raise PolicyError(f"The route {self.name} needs either secret_env or secret_file.")
+        sources = self.secret_env, self.secret_file, self.secret_command, self.secret_from
+        if sum(source is not None for source in sources) != 1:
+            raise PolicyError(
+                f"The route {self.name} needs either secret_env or secret_file, or else "
+                "secret_command, and only one of them."
+            )

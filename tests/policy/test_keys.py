@@ -44,6 +44,8 @@ EXAMPLES = {  # for each key, a wide value and a narrow one
     "hide": ([], ["a"]),
     "deny": ([], ["a"]),
     "hosts": (["a.test"], []),
+    "http": ([{"host": "a.test", "effect": "allow"}], [{"host": "a.test", "effect": "deny"}]),
+    "git": ([{"remote": "https://a.test/app.git"}], []),
     "deny_hosts": ([], ["a.test"]),
     "require": ([], ["private_tmp"]),
     "env": (["TOKEN"], []),
@@ -124,7 +126,7 @@ def test_a_child_narrows_as_the_row_says_and_never_widens(built, name):
     parents, childs = values(wide, narrow)
     assert (childs == parents) == (KEYS[name].child is keys.ignore)
     # A timeout grants nothing, and `decide` holds a child to its parent's hosts and rules.
-    if name not in ("approval_timeout", "hosts", "commands", "external"):
+    if name not in ("approval_timeout", "hosts", "http", "git", "commands", "external"):
         parents, childs = values(narrow, wide)
         assert childs == parents
 
