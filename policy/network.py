@@ -10,15 +10,20 @@ Each function judges by one policy, without regard to its ancestors, in this ord
 
 from collections.abc import Container
 
+from msgspec.structs import replace
+
 from stockade.policy.access import Verdict
 from stockade.policy.model import Ceiling, Policy
 from stockade.policy.needs import Capability, GitNeed, HostNeed, HttpNeed, Need
 from stockade.policy.profiles import TRAITS, Effect
 from stockade.policy.rules import hosts, http
 from stockade.policy.rules.git import GitRule
+from stockade.policy.rules.remembered import RememberedGitRule, RememberedHttpRule
 
 _GRANTED = Verdict(Effect.ALLOW, "granted", "grant")
 _LOCAL = Verdict(Effect.DENY, "local_address", "hosts: only a rule can name a local address")
+# `npm install` looks up what it installed at these paths, which store nothing.
+_NPM_AUDITS = ("/-/npm/v1/security/advisories/bulk", "/-/npm/v1/security/audits/quick")
 
 
 def connection(policy: Policy, need: HostNeed) -> Verdict:
@@ -58,6 +63,8 @@ def request(policy: Policy, need: HttpNeed, granted: Container[Need]) -> Verdict
     strictest = max(verdicts, key=lambda verdict: verdict.effect.strictness, default=None)
     if strictest:
         return strictest
+    if need.is_for_route and (verdict := _with_a_login(policy, need)):
+        return verdict
     if need.is_git:
         return Verdict(Effect.ALLOW, "git_rule", "git")
     if need.method in http.DOWNLOADS and HostNeed(endpoint, is_download=True) in granted:
@@ -67,7 +74,36 @@ def request(policy: Policy, need: HttpNeed, granted: Container[Need]) -> Verdict
             return reaching
         if HostNeed(endpoint) in granted:
             return _GRANTED
+    if written := _as_written(policy):
+        verdict = request(written, need, granted)
+        if verdict.effect is Effect.ALLOW:
+            return verdict
     return Verdict(Effect.ASK, "unlisted_request", "http: no rule")
+
+
+def _with_a_login(policy: Policy, need: HttpNeed) -> Verdict | None:
+    """Judge a request that carries a registry's login, or return None if its host has none.
+
+    The login itself is approved apart from this, and serves for downloads unless a rule says more.
+    """
+    if not any(r.secret_from and r.endpoint == (need.host, need.port) for r in policy.credentials):
+        return None
+    is_audit = need.method == "POST" and need.path.endswith(_NPM_AUDITS) and "%" not in need.path
+    if need.method in http.DOWNLOADS or is_audit:
+        return Verdict(Effect.ALLOW, "host_rule", "credentials")
+    return Verdict(Effect.ASK, "unlisted_request", "credentials: a registry's login only downloads")
+
+
+def _as_written(policy: Policy) -> Policy | None:
+    """Return the policy without its remembered rules, or None if it has none.
+
+    What that policy allows stays allowed, so that "always" never causes another question.
+    """
+    requests = tuple(rule for rule in policy.http if not isinstance(rule, RememberedHttpRule))
+    remotes = tuple(rule for rule in policy.git if not isinstance(rule, RememberedGitRule))
+    if len(requests + remotes) == len(policy.http + policy.git):
+        return None
+    return replace(policy, http=requests, git=remotes)
 
 
 def _bound(ceiling: Ceiling, need: HttpNeed) -> Verdict | None:
@@ -98,9 +134,14 @@ def transfer(policy: Policy, need: GitNeed, granted: Container[Need]) -> Verdict
             is_within = remote.scheme != "ssh" if has_rules else bool(is_listed)
         if not is_within:
             return Verdict(Effect.DENY, "ceiling", ceiling.source)
-    if rules := policy.request_rules.git.naming(remote):
-        if rule := _permitting(rules, need):
-            return Verdict(Effect.ALLOW, "git_rule", f"git: {rule}")
+    rules = policy.request_rules.git.naming(remote)
+    if rule := _permitting(rules, need):
+        return Verdict(Effect.ALLOW, "git_rule", f"git: {rule}")
+    if written := _as_written(policy):
+        verdict = transfer(written, need, granted)
+        if verdict.effect is Effect.ALLOW:
+            return verdict
+    if rules:
         return Verdict(Effect.ASK, "unlisted_ref", f"git: {rules[0]}")
     reaching = connection(policy, HostNeed(hosts.endpoint(remote.host, remote.port)))
     if reaching.reason == "local_address":

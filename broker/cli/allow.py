@@ -13,9 +13,11 @@ from stockade.policy.errors import PolicyError
 from stockade.policy.escaping import printable
 from stockade.policy.loading import build, remembered, roots
 from stockade.policy.loading.remembered import Entry, Kind
-from stockade.policy.needs import Capability, HostNeed, Need, PathNeed
+from stockade.policy.model import Policy
+from stockade.policy.needs import Capability, GitNeed, HostNeed, HttpNeed, Need, PathNeed
 from stockade.policy.profiles import Effect
 from stockade.policy.rules import hosts
+from stockade.policy.rules.git import BRANCHES, Remote
 from stockade.policy.scan import filesystem, scanner
 from stockade.policy.scan.disk import Disk
 from stockade.policy.scan.environment import HostEnvironment
@@ -25,7 +27,10 @@ from stockade.policy.snapshot import Snapshot
 
 @click.command("allow")
 @click.argument("kind", type=click.Choice([kind.value for kind in Kind]), required=False)
-@click.argument("resources", metavar="[PATH|HOST[:PORT]]...", nargs=-1, type=click.UNPROCESSED)
+@click.argument("resources", metavar="[WHAT]...", nargs=-1, type=click.UNPROCESSED)
+@click.option(
+    "--push", "branches", multiple=True, metavar="BRANCH", help="With git, a branch to push."
+)
 @click.option("--cwd", default=".", type=click.Path(), metavar="DIR", help="The workspace.")
 @click.option("--list", "lists", is_flag=True, help="Print what is remembered.")
 @click.option("--json", "as_json", is_flag=True, help="With --list, print JSON.")
@@ -33,26 +38,41 @@ from stockade.policy.snapshot import Snapshot
 def command(
     kind: str | None,
     resources: tuple[str, ...],
+    branches: tuple[str, ...],
     cwd: str,
     lists: bool,
     as_json: bool,
     removes: bool,
 ) -> int:
-    """Allow paths or hosts in this workspace from now on.
+    """Allow paths, hosts or requests in this workspace from now on.
 
     These are the same entries as the answer "always" makes.
+
+    \b
+    read|write|socket PATH...
+    host HOST[:PORT]...            anything may be sent to it
+    download HOST[:PORT]...        only GET and HEAD
+    registry HOST[:PORT]...        downloads, with the login in your npm or pip settings
+    http METHOD URL                one request, with any query
+    git REMOTE [--push BRANCH]...  fetching, and pushing to those branches
     """
     if (kind or removes) if lists else (as_json or not (resources and all(resources))):
         raise click.UsageError("Give a kind and what to allow, as in `host a.test`, or --list.")
+    if branches and kind != Kind.GIT:
+        raise click.UsageError("--push goes with `git REMOTE`.")
     host = HostEnvironment.current()
     workspace = roots.workspace_trail(cwd, host).real
     store = remembered.Store(host.state, workspace)
     if kind is None:
         _print(store.entries(), as_json)
         return 0
+    if kind == Kind.HTTP:
+        resources = (" ".join(resources),)
+    if branches:
+        resources = tuple(f"{each}{remembered.PUSH}{b}" for each in resources for b in branches)
     if removes:
         return _remove(store, Kind(kind), resources, host.home)
-    if kind != Kind.HOST:
+    if kind in remembered.PATH_KINDS:
         _refuse_planted_links(resources, workspace, host)
     entries = [_entry(Kind(kind), resource, host.home) for resource in resources]
     for entry in entries:
@@ -61,7 +81,7 @@ def command(
     store.add(entries)
     for entry in entries:
         click.echo(printable(f"Allowed {entry.kind} {entry.resource} in {workspace}."))
-    _warn_of_the_denied(entries, workspace, host)
+    _warn_of_the_useless(entries, workspace, host)
     return 0
 
 
@@ -74,9 +94,28 @@ def _print(entries: list[Entry], as_json: bool) -> None:
 
 
 def _entry(kind: Kind, typed: str, home: str) -> Entry:
-    if kind is Kind.HOST:
+    """Return the entry in its usual spelling. An error does not quote a URL or its password."""
+    if kind in remembered.PATH_KINDS:
+        return Entry(kind, filesystem.canonical(paths.absolute(anchored(typed), "/", home)))
+    if kind in remembered.HOST_KINDS:
+        if kind is not Kind.HOST and "://" in typed:
+            raise PolicyError(f"`{remembered.SOURCE} {kind}` takes HOST[:PORT], and no URL.")
         return Entry(kind, typed.lower())
-    return Entry(kind, filesystem.canonical(paths.absolute(anchored(typed), "/", home)))
+    try:
+        if kind is Kind.HTTP:
+            return Entry(kind, _request(typed).resource)
+        rule = remembered.git_rule(Entry(kind, typed))
+        pushed = (branch.removeprefix(BRANCHES) for branch in rule.push)
+        return Entry(kind, remembered.PUSH.join([str(Remote.parse(rule.remote)), *pushed]))
+    except ValueError as error:
+        what = "request" if kind is Kind.HTTP else "git remote"
+        raise PolicyError(f"That is no {what}: {error}.") from None
+
+
+def _request(typed: str) -> HttpNeed:
+    if len(words := typed.split()) != 2:
+        raise ValueError("write one METHOD and one URL, as in `POST https://a.test/pulls`")
+    return HttpNeed.parse(*words)
 
 
 def _refuse_planted_links(typed: tuple[str, ...], workspace: str, host: HostEnvironment) -> None:
@@ -94,7 +133,7 @@ def _refuse_planted_links(typed: tuple[str, ...], workspace: str, host: HostEnvi
 
 
 def _remove(store: remembered.Store, kind: Kind, resources: tuple[str, ...], home: str) -> int:
-    """Forget each resource. A host without a port stands for all of its ports."""
+    """Forget each resource. A host alone stands for all its ports, a remote for its branches."""
     status = 0
     for typed in resources:
         # A path may have become a link since it was stored.
@@ -102,11 +141,7 @@ def _remove(store: remembered.Store, kind: Kind, resources: tuple[str, ...], hom
         found = [
             entry
             for entry in store.entries()
-            if entry.kind is kind
-            and (
-                entry.resource in spellings
-                or (kind is Kind.HOST and entry.resource.rpartition(":")[0] in spellings)
-            )
+            if entry.kind is kind and spellings & {entry.resource, _whole(entry)}
         ]
         store.remove(found)
         for entry in found:
@@ -117,24 +152,52 @@ def _remove(store: remembered.Store, kind: Kind, resources: tuple[str, ...], hom
     return status
 
 
-def _warn_of_the_denied(entries: list[Entry], workspace: str, host: HostEnvironment) -> None:
+def _whole(entry: Entry) -> str:
+    """Return an entry's host without its port, or its remote without its branch."""
+    if entry.kind is Kind.GIT:
+        return remembered.git_rule(entry).remote
+    is_host = entry.kind in remembered.HOST_KINDS
+    return entry.resource.rpartition(":")[0] if is_host else entry.resource
+
+
+def _warn_of_the_useless(entries: list[Entry], workspace: str, host: HostEnvironment) -> None:
     """Say which entries do nothing under the policy that the workspace has without flags."""
     try:
-        policy, _ = build.load(workspace, None, None, Settings(), host)
+        policy, stack = build.load(workspace, None, None, Settings(), host)
     except PolicyError as error:
         say(str(error))
         return
     snapshot = Snapshot(policy, scanner.scan(policy, host, Disk()))
     for entry in entries:
-        if (need := _need_of(entry)) and (found := snapshot.decide(need)).effect is Effect.DENY:
+        cited = f"`{remembered.SOURCE} {entry.kind} {entry.resource}`"
+        found = (need := _need_of(entry)) and snapshot.decide(need)
+        if notice := next((each for each in stack.notices if each.startswith(cited)), None):
+            say(notice)
+        elif found and found.effect is Effect.DENY:
             say(f"the policy still denies {entry.resource} ({found.rule})")
+        elif found and found.reason == "http_rule" and found.effect is Effect.ASK:
+            say(f"the policy still asks about {entry.resource} ({found.rule})")
+        elif entry.kind is Kind.REGISTRY and not _has_login(policy, entry):
+            say(f"your npm and pip settings have no login for {entry.resource} that can be used")
+
+
+def _has_login(policy: Policy, entry: Entry) -> bool:
+    named = hosts.HostRules([entry.resource])
+    return policy.has_open_network or any(named.match(*r.endpoint) for r in policy.credentials)
 
 
 def _need_of(entry: Entry) -> Need | None:
-    if entry.kind is not Kind.HOST:
+    """Return a need that the entry is meant to allow, or None for a wildcard or a range."""
+    if entry.kind in remembered.PATH_KINDS:
         capability = Capability.CONNECT if entry.kind is Kind.SOCKET else Capability(entry.kind)
         return PathNeed(capability, entry.resource)
+    if entry.kind is Kind.HTTP:
+        return _request(entry.resource)
+    if entry.kind is Kind.GIT:
+        rule = remembered.git_rule(entry)
+        ref = "".join(BRANCHES + branch.replace("*", "x") for branch in rule.push)
+        return GitNeed(Remote.parse(rule.remote), ref)
     try:
         return HostNeed(hosts.endpoint(*hosts.parse_endpoint(entry.resource)))
     except ValueError:
-        return None  # a wildcard or a range
+        return None

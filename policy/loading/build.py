@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from stockade.policy import defaults, keys, limits, paths
 from stockade.policy.errors import PolicyError
 from stockade.policy.keys import KEYS
-from stockade.policy.loading import layers, lifting, remembered, roots, special_files
+from stockade.policy.loading import additions, layers, lifting, remembered, roots, special_files
 from stockade.policy.loading.layers import Layer, Stack
 from stockade.policy.model import Ceiling, Policy
 from stockade.policy.profiles import TRAITS, Approval, Effect, Profile, narrowest, strictest
@@ -59,7 +59,11 @@ def load(
     if entries:
         stack = _with_remembered(stack, entries)
     built = build(top, stack, host)
-    notices = (*stack.notices, *special_files.notices(built, stack, host))
+    added, unused = additions.layers_for(built, entries, host)
+    if added:
+        stack = replace(stack, layers=(*stack.layers[:-1], *added, stack.layers[-1]))
+        built = build(top, stack, host)
+    notices = (*stack.notices, *unused, *special_files.notices(built, stack, host))
     return built, replace(stack, notices=notices)
 
 

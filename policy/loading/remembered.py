@@ -17,13 +17,17 @@ from msgspec import Struct
 
 from stockade.policy.errors import PolicyError
 from stockade.policy.loading import file
-from stockade.policy.needs import Capability, HostNeed, Need, PathNeed
-from stockade.policy.rules.hosts import HostRules
+from stockade.policy.needs import Capability, GitNeed, HostNeed, HttpNeed, Need, PathNeed
+from stockade.policy.profiles import Effect
+from stockade.policy.rules import hosts, http
+from stockade.policy.rules.git import BRANCHES
+from stockade.policy.rules.remembered import RememberedGitRule, RememberedHttpRule
 from stockade.policy.scan import filesystem
 from stockade.policy.scan.file_types import is_socket
 from stockade.policy.settings import Settings, Text
 
-VERSION = 1
+VERSION = 2
+"""A file is written as version 1 while it holds only the kinds that the first release knows."""
 SOURCE = "stockade allow"
 """How `stockade policy show` cites these entries."""
 
@@ -33,12 +37,23 @@ class Kind(StrEnum):
     WRITE = "write"
     SOCKET = "socket"
     HOST = "host"
+    DOWNLOAD = "download"
+    HTTP = "http"
+    GIT = "git"
+    REGISTRY = "registry"
+
+
+PATH_KINDS = (Kind.READ, Kind.WRITE, Kind.SOCKET)
+HOST_KINDS = (Kind.HOST, Kind.DOWNLOAD, Kind.REGISTRY)
+_FIRST_KINDS = (*PATH_KINDS, Kind.HOST)
+PUSH = " --push "
+"""What stands between a remote and a branch. No branch has a space in it."""
 
 
 class Entry(Struct, frozen=True):
     kind: Kind
     resource: Text
-    """A canonical path, or a host rule."""
+    """A canonical path, a host rule, `METHOD URL`, `REMOTE` or `REMOTE --push BRANCH`."""
 
 
 def entry_for(need: Need) -> Entry | None:
@@ -47,8 +62,38 @@ def entry_for(need: Need) -> Entry | None:
         return Entry(Kind(need.capability), need.resource)
     if isinstance(need, HostNeed) and need.capability is Capability.CONNECT:
         host = need.resource.rpartition(":")[0] if need.names_no_port else need.resource
-        return Entry(Kind.HOST, host)
+        return Entry(Kind.DOWNLOAD if need.is_download else Kind.HOST, host)
+    if isinstance(need, HttpNeed):
+        return Entry(Kind.HTTP, need.resource)
+    if isinstance(need, GitNeed) and not need.ref:
+        return Entry(Kind.GIT, str(need.remote))
+    if isinstance(need, GitNeed) and need.ref.startswith(BRANCHES) and not need.is_deletion:
+        entry = Entry(Kind.GIT, f"{need.remote}{PUSH}{need.ref.removeprefix(BRANCHES)}")
+        return None if problem_with(entry) else entry  # no rule can name refs/heads/refs/x
     return None
+
+
+def http_rules(entry: Entry) -> list[RememberedHttpRule]:
+    """Return the rules for an entry, if it has any. Raise ValueError if it is malformed.
+
+    Each names its port, since a rule without one would take over the host's other ports.
+    """
+    if entry.kind is Kind.HTTP:
+        need = HttpNeed.parse(*entry.resource.partition(" ")[::2])
+        place = hosts.endpoint(need.host, need.port)
+        return [RememberedHttpRule(place, Effect.ALLOW, (need.method,), http.escape(need.path))]
+    if entry.kind not in (Kind.DOWNLOAD, Kind.REGISTRY):
+        return []
+    host, port = hosts.split_port(entry.resource)
+    host = f"[{host}]" if ":" in host and host[0] != "[" else host
+    ports = (port,) if port else hosts.WEB_PORTS
+    return [RememberedHttpRule(f"{host}:{each}", Effect.ALLOW, http.DOWNLOADS) for each in ports]
+
+
+def git_rule(entry: Entry) -> RememberedGitRule:
+    """Return the rule for an entry of the kind `git`."""
+    remote, pushes, branch = entry.resource.rpartition(PUSH)
+    return RememberedGitRule(remote, (branch,)) if pushes else RememberedGitRule(entry.resource)
 
 
 class Store:
@@ -62,7 +107,7 @@ class Store:
     def entries(self) -> list[Entry]:
         try:
             stored = json.loads(file.read_start(self.path, file.MAX_BYTES))
-            if stored["version"] != VERSION:
+            if stored["version"] not in (1, VERSION):
                 raise PolicyError(f"{self.path} was written by a newer release; upgrade Stockade.")
             entries = msgspec.convert(stored["entries"], list[Entry])
         except (FileNotFoundError, NotADirectoryError):
@@ -97,8 +142,15 @@ class Store:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 yield (stored := self.entries())
                 entries = [msgspec.structs.asdict(entry) for entry in dict.fromkeys(stored)]
-                whole = {"version": VERSION, "workspace": self._workspace, "entries": entries}
-                file.save(self.path, json.dumps(whole, indent=2).encode() + b"\n")
+                version = 1 if all(entry.kind in _FIRST_KINDS for entry in stored) else VERSION
+                whole = {"version": version, "workspace": self._workspace, "entries": entries}
+                content = json.dumps(whole, indent=2).encode() + b"\n"
+                if len(content) > file.MAX_BYTES:
+                    raise PolicyError(
+                        f"{self.path} is full, at {file.MAX_BYTES >> 20} MiB; make room with "
+                        "`stockade allow --remove`."
+                    )
+                file.save(self.path, content)
         except OSError as error:
             raise PolicyError(f"{self.path} cannot be written: {error.strerror}.") from None
 
@@ -108,10 +160,10 @@ def problem_with(entry: Entry) -> str:
 
     A path was canonical when it was stored. If it no longer is, a command may have planted a link.
     """
-    if entry.kind is Kind.HOST:
+    if entry.kind not in PATH_KINDS:
         try:
-            HostRules([entry.resource])
-        except PolicyError as error:
+            _check_network_entry(entry)
+        except (PolicyError, ValueError) as error:
             return str(error).removesuffix(".")
     elif not entry.resource.startswith("/"):
         return "it is no absolute path"
@@ -122,8 +174,23 @@ def problem_with(entry: Entry) -> str:
     return ""
 
 
+def _check_network_entry(entry: Entry) -> None:
+    """Raise PolicyError or ValueError if the entry is malformed."""
+    if entry.kind in HOST_KINDS:
+        hosts.HostRules([entry.resource])
+    if entry.kind is Kind.REGISTRY:
+        hosts.parse_endpoint(entry.resource)  # a secret is approved for one host at a time
+    if entry.kind is Kind.GIT:
+        git_rule(entry).check()
+    for rule in http_rules(entry):
+        rule.check()
+
+
 def as_settings(entries: Iterable[Entry]) -> tuple[Settings, list[str]]:
-    """Return the entries that count as settings, and a notice for each of the others."""
+    """Return the paths and hosts as settings, and a notice for each entry that cannot count.
+
+    What the other kinds add depends on the rest of the policy, and `additions` works that out.
+    """
     lists: dict[Kind, tuple[str, ...]] = {}
     notices = []
     for entry in entries:

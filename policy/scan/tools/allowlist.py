@@ -155,12 +155,13 @@ _IS_MAC = sys.platform == "darwin"
 _APPLICATIONS = "Library/Application Support" if _IS_MAC else ".config"
 _PNPM = "Library/Preferences/pnpm" if _IS_MAC else ".config/pnpm"
 PNPM_RC, PNPM_YAML = f"{_PNPM}/rc", f"{_PNPM}/config.yaml"
+NPMRC = ".npmrc"
 MAVEN_SETTINGS = ".m2/settings.xml"
 CARGO_HOME = ".cache/cargo"
 
 FILES = (
     SettingsFile(
-        ".npmrc", formats.NPMRC, _NPM, moved_by=("npm_config_userconfig", "NPM_CONFIG_USERCONFIG")
+        NPMRC, formats.NPMRC, _NPM, moved_by=("npm_config_userconfig", "NPM_CONFIG_USERCONFIG")
     ),
     # pnpm reads the first up to version 10, and the other two from version 11.
     SettingsFile(PNPM_RC, formats.NPMRC, _NPM),

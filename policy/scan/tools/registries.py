@@ -21,12 +21,14 @@ from typing import Any
 from msgspec import Struct
 
 from stockade.policy.errors import PolicyError
+from stockade.policy.model import Policy
 from stockade.policy.rules.routes import Route
 from stockade.policy.scan import filesystem
-from stockade.policy.scan.tools import formats, reading, scrubbing
+from stockade.policy.scan.tools import formats, reading, scrubbing, visibility
 from stockade.policy.scan.tools.allowlist import REGISTRY_FILES, REGISTRY_VARIABLES, Tool
+from stockade.policy.scan.tools.filtering import KeyPath, key_name
 from stockade.policy.scan.tools.formats import Tree
-from stockade.policy.scan.tools.host import User
+from stockade.policy.scan.tools.host import Host, User
 
 NPM_VARIABLES = "npm_config_"
 """The place of the logins that variables such as `npm_config_//HOST/:_authToken` hold."""
@@ -50,6 +52,8 @@ class Login(Struct, frozen=True):
     stand_in: Mapping[str, str]
     """The settings that commands get instead, or the new URL by the one that has no login."""
     secret: str
+    settings: tuple[str, ...]
+    """The settings that make up the login, as notices name them."""
 
     def __repr__(self) -> str:
         return f"Login({self.route.upstream})"
@@ -75,6 +79,24 @@ def secret_for(route: Route, environ: Mapping[str, str]) -> str | None:
 def is_found(route: Route) -> bool:
     """Return whether a route was made from the user's settings, and not written in a policy."""
     return bool(route.secret_from and re.fullmatch(_NAME, route.name))
+
+
+def usable(host: Host, policy: Policy) -> list[Login]:
+    """Return the logins that are withheld from a policy's commands, and that a route could carry.
+
+    Left out are those that commands could have written, and those that the policy hides or passes.
+    """
+    writable = (policy.anchor, *policy.write, *policy.approved_write)
+
+    def trusted(path: str) -> str | None:
+        trail = host.trusted(path, writable)
+        if not trail or trail.real in writable or visibility.is_withheld(policy, trail.real):
+            return None
+        return None if visibility.is_readable(host, policy, trail.real) else trail.real
+
+    passed = dict(policy.env)
+    found = logins(User(host.home, host.environ), trusted)
+    return [login for login in found if login.place not in passed]
 
 
 def logins(user: User, trusted: Callable[[str], str | None]) -> Iterator[Login]:
@@ -150,7 +172,8 @@ def _in_npm_keys(tree: Tree, place: str, source: str) -> Iterator[Login]:
         except (ValueError, KeyError):
             continue
         if _fits_a_header(secret):
-            yield Login(route, place, key, stand_in, secret)
+            names = (kind, "username") if kind == "_password" else (kind,)
+            yield Login(route, place, key, stand_in, secret, names)
 
 
 def _npm_login(
@@ -168,21 +191,23 @@ def _npm_login(
     return secret, {f"{registry}:_auth": base64.b64encode(":".join(pair).encode()).decode()}
 
 
-def _in_urls(settings: Any, tool: Tool, place: str, source: str, key: str = "") -> Iterator[Login]:
+def _in_urls(
+    settings: Any, tool: Tool, place: str, source: str, path: KeyPath = ()
+) -> Iterator[Login]:
     """Yield the logins in the URLs of registries. A proxy's URL is none of these."""
     if isinstance(settings, dict):
         for name, value in settings.items():
-            yield from _in_urls(value, tool, place, source, str(name))
+            yield from _in_urls(value, tool, place, source, (*path, str(name)))
     elif isinstance(settings, list):
         for value in settings:
-            yield from _in_urls(value, tool, place, source, key)
-    elif isinstance(settings, str) and re.fullmatch(_URL_KEY, key):
+            yield from _in_urls(value, tool, place, source, path)
+    elif isinstance(settings, str) and re.fullmatch(_URL_KEY, path[-1]):
         for url in re.findall(_URL, settings):
             with contextlib.suppress(ValueError):
-                yield _in_url(url, tool, place, source)
+                yield _in_url(url, tool, place, source, path)
 
 
-def _in_url(url: str, tool: Tool, place: str, source: str) -> Login:
+def _in_url(url: str, tool: Tool, place: str, source: str, path: KeyPath) -> Login:
     """Return the login in a URL, or raise ValueError if it has none that a route can carry."""
     parts = re.fullmatch(r"(https?://)([^/?#]+)@([^/?#@]+)(.*)", url)
     if not parts or scrubbing.scrubbed(url) != (bare := parts[1] + parts[3] + parts[4]):
@@ -194,7 +219,8 @@ def _in_url(url: str, tool: Tool, place: str, source: str) -> Login:
     if not _fits_a_header(secret):
         raise ValueError
     login = ":".join(urllib.parse.quote(part, safe="") for part in pair)
-    return Login(route, place, "", {bare: f"{parts[1]}{login}@{parts[3]}{parts[4]}"}, secret)
+    stand_in = {bare: f"{parts[1]}{login}@{parts[3]}{parts[4]}"}
+    return Login(route, place, "", stand_in, secret, (key_name(path),))
 
 
 def _split(user: str, password: str, dummy: str) -> tuple[str, tuple[str, str]]:

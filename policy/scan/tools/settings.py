@@ -5,22 +5,35 @@ Each of the user's settings files is treated in one of three ways:
 - If commands may read it anyway, as after `--read`, its place in the private home is a link to it.
 - If the policy's `hide` or `deny` covers it, nothing of it comes along.
 - Otherwise its place gets a copy, with only the keys in `allowlist` and no secret in their URLs.
+  Where the policy has a route for a registry's login, the copy holds that route's dummy.
 """
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stockade.policy import paths
 from stockade.policy.escaping import printable
 from stockade.policy.model import Policy
 from stockade.policy.scan import filesystem
-from stockade.policy.scan.tools import installs, maven, mise, pnpm, programs, reading, variables
+from stockade.policy.scan.tools import (
+    installs,
+    maven,
+    mise,
+    pnpm,
+    programs,
+    reading,
+    registries,
+    variables,
+    visibility,
+)
 from stockade.policy.scan.tools.allowlist import (
     FILES,
     GRANTED_ELSEWHERE,
     MAVEN_SETTINGS,
+    NPMRC,
     PNPM_RC,
     PNPM_YAML,
 )
@@ -73,6 +86,8 @@ class _Collector:
         self._variables: dict[str, str] = {}
         self._stores: dict[str, str] = {}
         self._notices: list[str] = []
+        self._logins = registries.usable(host, policy)
+        self._routes = {route.name: route for route in policy.credentials}
 
     def add_files(self) -> None:
         host, workspace = self._host, self._policy.anchor
@@ -81,25 +96,69 @@ class _Collector:
             if self._is_readable(real):
                 if not source.is_above:  # the tool finds that one by itself
                     self._links[source.place] = real
-            elif source.row.keys.carried and not self._is_withheld(real):
+            elif source.row.keys.carried and not visibility.is_withheld(self._policy, real):
                 found = reading.read(source, host, self._writable)
                 self._formats[source.place] = source.row.format
+                logins = [] if source.is_above else self._logins_in({source.place})
+                found = self._with_dummies(found, logins)
                 self._trees[source.place] = merged(self._trees.get(source.place, {}), found.tree)
                 if lacking := _lacking(found):
                     path = self._short(source.path)
                     # The flag would be refused, or would grant whatever a planted link leads to.
                     is_safe = found.problem != reading.UNTRUSTED
                     way = f" To pass all of it, secrets too, use --read {path}." * is_safe
-                    self._notices.append(f"Commands get {path} {lacking}.{way}")
+                    self._notices.append(
+                        f"Commands get {path} {lacking}.{self._how_to_use(logins)}{way}"
+                    )
 
     def add_variables(self) -> None:
         policy = self._policy
         skipped = {*dict(policy.env), *(route.secret_env or "" for route in policy.credentials)}
         found = variables.read(self._host, self._writable, skipped)
         self._variables |= found.tree
+        logins = self._logins_in({*found.tree, registries.NPM_VARIABLES})
+        for login in filter(self._is_routed, logins):
+            if login.key:  # a shell would drop a variable with such a name
+                self._trees[NPMRC] = registries.with_dummy(self._trees.get(NPMRC, {}), login)
+            else:
+                self._variables[login.place] = registries.with_dummy(
+                    self._variables[login.place], login
+                )
+        approved = {login.place for login in logins if self._is_approved(login)}
+        found = replace(found, scrubbed=[name for name in found.scrubbed if name not in approved])
         if lacking := _lacking(found):
-            way = "To pass one as it is, use --env NAME."
-            self._notices.append(f"Commands get your tools' variables {lacking}. {way}")
+            way = f"{self._how_to_use(logins)} To pass one as it is, use --env NAME."
+            self._notices.append(f"Commands get your tools' variables {lacking}.{way}")
+
+    def _logins_in(self, places: Container[str]) -> list[registries.Login]:
+        return [login for login in self._logins if login.place in places]
+
+    def _is_routed(self, login: registries.Login) -> bool:
+        return login.route.name in self._routes
+
+    def _is_approved(self, login: registries.Login) -> bool:
+        return self._is_routed(login) and self._routes[login.route.name].effect == "allow"
+
+    def _with_dummies(
+        self, found: reading.Reading, logins: Sequence[registries.Login]
+    ) -> reading.Reading:
+        """Put in the dummies of a file's logins. Those that are approved need no notice."""
+        tree, left_out, scrubbed = found.tree, list(found.left_out), list(found.scrubbed)
+        for login in () if found.problem else filter(self._is_routed, logins):
+            tree = registries.with_dummy(tree, login)
+            lacking = left_out if login.key else scrubbed
+            for name in login.settings if self._is_approved(login) else ():
+                if name in lacking:
+                    lacking.remove(name)
+        return replace(found, tree=tree, left_out=left_out, scrubbed=scrubbed)
+
+    def _how_to_use(self, logins: Iterable[registries.Login]) -> str:
+        """Return the sentence that says how to approve these logins, or "" if none is waiting."""
+        waiting = (login.route.authority for login in logins if not self._is_approved(login))
+        if not (names := " ".join(dict.fromkeys(waiting))):
+            return ""
+        command = f"stockade allow registry {names}"
+        return f" To download with your login, and not show it to commands, run `{command}`."
 
     def add_installs(self) -> None:
         host, policy = self._host, self._policy
@@ -159,7 +218,7 @@ class _Collector:
         policy = self._policy
         return not (
             any(paths.within(root, path) for root in (*policy.read, self._host.home))
-            or self._is_withheld(path)
+            or visibility.is_withheld(policy, path)
             # Nothing can be mounted at a missing path of a read-only root.
             or (paths.nearest(path, policy.readable) and not os.path.isdir(path))
         )
@@ -174,19 +233,8 @@ class _Collector:
         notices = tuple(dict.fromkeys(map(printable, self._notices)))
         return ToolSettings(files, self._links, self._variables, self._stores, notices)
 
-    def _is_withheld(self, real: str) -> bool:
-        policy = self._policy
-        is_approved = real in policy.approved_read + policy.approved_write
-        patterns = policy.deny + (() if is_approved else policy.hide)
-        return any(pattern.covers(real) for pattern in patterns)
-
     def _is_readable(self, real: str) -> bool:
-        policy = self._policy
-        if not paths.nearest(real, policy.readable) or self._is_withheld(real):
-            return False
-        secret = paths.nearest(real, {filesystem.canonical(p) for p in self._host.credentials()})
-        lifted = paths.nearest(real, policy.lifted)
-        return not secret or bool(lifted and paths.within(lifted, secret))
+        return visibility.is_readable(self._host, self._policy, real)
 
     def _short(self, path: str) -> str:
         home = self._host.home
