@@ -16,14 +16,12 @@ from stockade.policy.access import Verdict
 from stockade.policy.model import Ceiling, Policy
 from stockade.policy.needs import Capability, GitNeed, HostNeed, HttpNeed, Need
 from stockade.policy.profiles import TRAITS, Effect
-from stockade.policy.rules import hosts, http
+from stockade.policy.rules import hosts, http, logins
 from stockade.policy.rules.git import GitRule
 from stockade.policy.rules.remembered import RememberedGitRule, RememberedHttpRule
 
 _GRANTED = Verdict(Effect.ALLOW, "granted", "grant")
 _LOCAL = Verdict(Effect.DENY, "local_address", "hosts: only a rule can name a local address")
-# `npm install` looks up what it installed at these paths, which store nothing.
-_NPM_AUDITS = ("/-/npm/v1/security/advisories/bulk", "/-/npm/v1/security/audits/quick")
 
 
 def connection(policy: Policy, need: HostNeed) -> Verdict:
@@ -86,10 +84,11 @@ def _with_a_login(policy: Policy, need: HttpNeed) -> Verdict | None:
 
     The login itself is approved apart from this, and serves for downloads unless a rule says more.
     """
-    if not any(r.secret_from and r.endpoint == (need.host, need.port) for r in policy.credentials):
+    place = need.host, need.port
+    there = [route for route in policy.credentials if route.secret_from and route.endpoint == place]
+    if not there:
         return None
-    is_audit = need.method == "POST" and need.path.endswith(_NPM_AUDITS) and "%" not in need.path
-    if need.method in http.DOWNLOADS or is_audit:
+    if any(logins.is_download(route, need.method, need.path) for route in there):
         return Verdict(Effect.ALLOW, "host_rule", "credentials")
     return Verdict(Effect.ASK, "unlisted_request", "credentials: a registry's login only downloads")
 

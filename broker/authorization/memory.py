@@ -13,8 +13,8 @@ from stockade.policy.model import Policy
 from stockade.policy.needs import ExternalNeed, GitNeed, HostNeed, HttpNeed, Need
 from stockade.policy.rules import hosts, http, routes
 from stockade.policy.rules.git import Remote
+from stockade.policy.rules.logins import LoginRoute
 from stockade.policy.scan.environment import HostEnvironment
-from stockade.policy.scan.tools import registries
 
 # A rule that asks is stricter than an entry, so a later session would ask again.
 _ASKS_EACH_TIME = ("http_rule", "external_rule", "ceiling")
@@ -67,7 +67,7 @@ class Memory:
     def _entry_for(self, need: Need) -> Entry | None:
         if isinstance(need, ExternalNeed) and need.effect == routes.EFFECT:
             for route in self._policy.credentials:
-                if route.upstream == need.resource and registries.is_found(route):
+                if route.upstream == need.resource and isinstance(route, LoginRoute):
                     return Entry(Kind.REGISTRY, route.authority)
         return remembered.entry_for(need)
 

@@ -15,13 +15,15 @@ import hashlib
 import os
 import re
 import urllib.parse
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stockade.policy.errors import PolicyError
 from stockade.policy.model import Policy
+from stockade.policy.rules.logins import LoginRoute
 from stockade.policy.rules.routes import Route
 from stockade.policy.scan import filesystem
 from stockade.policy.scan.tools import formats, reading, scrubbing, visibility
@@ -33,7 +35,6 @@ from stockade.policy.scan.tools.host import Host, User
 NPM_VARIABLES = "npm_config_"
 """The place of the logins that variables such as `npm_config_//HOST/:_authToken` hold."""
 
-_NAME = r"(?:npm|pip)-[0-9a-f]{12}"
 _URL_KEY = r"(?i)(?:.*:)?registry|(?:extra.?)?index.?url|(?:default.?)?index|find.?links|url"
 _URL = r"https?://\S+"
 _NPM_KEY = r"(//[^/]+(?:/.*)?):(_authToken|_auth|_password)"
@@ -44,7 +45,7 @@ _NO_PASSWORD = ("", "x", "x-oauth-basic")
 class Login(Struct, frozen=True):
     """One secret in the user's settings, with what commands get instead."""
 
-    route: Route
+    route: LoginRoute
     place: str
     """The file's place in the private home, or the variable's name."""
     key: str
@@ -67,18 +68,11 @@ def secret_for(route: Route, environ: Mapping[str, str]) -> str | None:
     home = environ.get("HOME") or os.path.expanduser("~")
     for login in logins(User(home, environ), filesystem.canonical):
         found = login.route
-        if (found.secret_from, found.is_tls, found.endpoint) == (
-            route.secret_from,
-            route.is_tls,
-            route.endpoint,
-        ) and (found.name == route.name or not is_found(route)):
+        is_there = (found.is_tls, found.endpoint) == (route.is_tls, route.endpoint)
+        is_same = found.name == route.name or not isinstance(route, LoginRoute)
+        if is_there and is_same and found.secret_from == route.secret_from:
             return login.secret
     return None
-
-
-def is_found(route: Route) -> bool:
-    """Return whether a route was made from the user's settings, and not written in a policy."""
-    return bool(route.secret_from and re.fullmatch(_NAME, route.name))
 
 
 def usable(host: Host, policy: Policy) -> list[Login]:
@@ -164,7 +158,9 @@ def _in_npm_keys(tree: Tree, place: str, source: str) -> Iterator[Login]:
         authority = registry.split("/")[2]
         # The key has no scheme, and a registry on this machine often has no TLS.
         is_plain = any(f"{url}/".startswith(f"http://{authority}/") for url in tree.values())
-        route = _route("npm", f"http{'s' * (not is_plain)}://{authority}", source, key)
+        scheme = "http:" if is_plain else "https:"
+        urls = (scheme + registry, tree.get("registry", ""))
+        route = _route("npm", f"{scheme}//{authority}", source, key, urls)
         if route is None or scrubbing.scrubbed(registry) != registry:
             continue
         try:
@@ -212,7 +208,7 @@ def _in_url(url: str, tool: Tool, place: str, source: str, path: KeyPath) -> Log
     parts = re.fullmatch(r"(https?://)([^/?#]+)@([^/?#@]+)(.*)", url)
     if not parts or scrubbing.scrubbed(url) != (bare := parts[1] + parts[3] + parts[4]):
         raise ValueError
-    if not (route := _route(tool, parts[1] + parts[3], source, bare)):
+    if not (route := _route(tool, parts[1] + parts[3], source, bare, [bare])):
         raise ValueError
     user, _, password = map(urllib.parse.unquote, parts[2].partition(":"))
     secret, pair = _split(user, password, route.dummy)
@@ -239,13 +235,20 @@ def _fits_a_header(secret: str) -> bool:
     return re.fullmatch(r"[!-~]([ -~]*[!-~])?", secret) is not None
 
 
-def _route(tool: Tool, origin: str, source: str, key: str) -> Route | None:
-    """Return the route to an origin, or None if that is malformed or would get it unencrypted."""
+def _route(
+    tool: Tool, origin: str, source: str, key: str, urls: Iterable[str]
+) -> LoginRoute | None:
+    """Return the route to an origin, or None if that is malformed or would get it unencrypted.
+
+    `urls` are those of the registries that may be used with the login.
+    """
     digest = hashlib.sha256(os.fsencode(f"{source}\0{key}")).hexdigest()[:12]
-    route = Route(f"{tool}-{digest}", origin, transparent=True, secret_from=tool)
+    route = LoginRoute(f"{tool}-{digest}", origin, transparent=True, secret_from=tool)
     try:
         route.check()
     except PolicyError:
         return None
-    origin = f"{origin.partition('//')[0]}//{route.authority}"  # routes share approvals by this
-    return Route(route.name, origin, transparent=True, secret_from=tool)
+    there = (url for url in map(scrubbing.scrubbed, urls) if f"{url}/".startswith(f"{origin}/"))
+    paths = {url.removeprefix(origin).rstrip("/") for url in there if tool == "npm"}
+    upstream = f"{origin.partition('//')[0]}//{route.authority}"  # routes share approvals by this
+    return replace(route, upstream=upstream, npm_paths=tuple(sorted(paths)))
