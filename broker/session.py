@@ -435,10 +435,13 @@ class Session:
 
     async def check(
         self,
-        capability: Literal["read", "write", "run", "connect"] | Capability,
+        capability: Literal["read", "write", "run", "connect", "http", "git"] | Capability,
         resource: str | Sequence[str],
     ) -> Decision:
-        """Say what the policy would do about a path, a command or a host.
+        """Say what the policy would do about a path, a command, a host or a request.
+
+        An `http` resource is `METHOD URL`. A `git` one is `fetch REMOTE`, `push REF to REMOTE` or
+        `delete REF from REMOTE`.
 
         Nothing is asked, done or logged, and grants are left out. Raises ValueError if the
         resource does not suit the capability.
@@ -446,6 +449,14 @@ class Session:
         snapshot = await self._guard.current()
         home = self._source.host.home
         return snapshot.decide(validation.as_need(capability, resource, self.workspace, home))
+
+    async def offer_download_only(self) -> bool:
+        """Let a reviewer approve a host for downloads alone while a command waits for it.
+
+        The session makes its certificate authority, which the commands that start from now on
+        trust. Returns False if the `https` extra is missing.
+        """
+        return await self._gateway.prepare_authority()
 
     def events(self, *, review: bool = True) -> trio.MemoryReceiveChannel[Event]:
         """Return a channel of what happens from now on, here and in child sessions.

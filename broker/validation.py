@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import signal
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
@@ -10,7 +11,15 @@ import msgspec
 
 from stockade.policy import paths
 from stockade.policy.actions import ACTIONS, Action, External, Replacement, Run
-from stockade.policy.needs import Capability, CommandNeed, HostNeed, Need, PathNeed
+from stockade.policy.needs import (
+    Capability,
+    CommandNeed,
+    HostNeed,
+    HttpNeed,
+    Need,
+    PathNeed,
+    network_need,
+)
 from stockade.policy.scan import filesystem
 
 MAX_COMMAND_BYTES = 2 << 20
@@ -176,6 +185,8 @@ def as_need(capability: str, resource: str | Sequence[str], workspace: str, home
         if capability == Capability.RUN:
             checked = checked_run(Run(resource)).command
             return CommandNeed(checked if isinstance(checked, str) else tuple(map(str, checked)))
+        if capability in (Capability.HTTP, Capability.GIT):
+            return _request_need(capability, text("resource", resource, 1 << 16))
         name = path("resource", resource)
     except Invalid as invalid:
         raise ValueError(str(invalid)) from None
@@ -183,4 +194,16 @@ def as_need(capability: str, resource: str | Sequence[str], workspace: str, home
         return HostNeed.parse(name)
     if capability in (Capability.READ, Capability.WRITE, Capability.CONNECT):
         return path_need(Capability(capability), name, workspace, home)
-    raise ValueError("The capability is read, write, run or connect.")
+    raise ValueError("The capability is read, write, run, connect, http or git.")
+
+
+def _request_need(capability: str, resource: str) -> Need:
+    """Return the need for an HTTP request, a fetch or a push, or raise ValueError."""
+    verb, space, rest = resource.partition(" ")
+    if capability == Capability.HTTP:
+        if not space:
+            raise ValueError("it is not of the form `METHOD URL`")
+        return HttpNeed.parse(verb, rest)
+    if not re.match(r"fetch |push \S+ to |delete \S+ from ", resource):
+        raise ValueError("it is none of `fetch URL`, `push REF to URL` and `delete REF from URL`")
+    return network_need(resource)

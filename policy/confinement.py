@@ -82,6 +82,10 @@ class Confinement(Struct, frozen=True, cache_hash=True, kw_only=True):
     local_services: tuple[tuple[str, int], ...] = ()
     """Addresses and ports on the host's loopback. Where the session has a loopback of its own, the
     broker stands in for them there."""
+    redirects: tuple[tuple[str, int, int], ...] = ()
+    """Addresses and ports on the host's loopback whose requests the broker judges, each with the
+    port at that address to which a connection goes instead. Only a backend that shares the host's
+    loopback, and names this in `enforces`, is given any."""
     local_servers: bool = False
     """Whether commands may listen on the loopback, and reach all of it, where it is the host's."""
     environment: tuple[tuple[str, str], ...] = ()
@@ -151,7 +155,7 @@ FIELD_RULES: dict[str, keys.Compare] = {
     # Patterns differ with the repositories that exist. What grants lift, the broker decides again.
     **dict.fromkeys(("git", "observe_reads"), keys.never),
     # The broker checks these itself: the session's folders, and each connection to a service.
-    **dict.fromkeys(("private", "local_services"), keys.never),
+    **dict.fromkeys(("private", "local_services", "redirects"), keys.never),
 }
 """For each field of Confinement, whether our value exceeds theirs. A field that is named after a
 policy key has its rule in that key's row."""
@@ -251,7 +255,7 @@ def compile_policy(
         private=private,
         network=Network.OPEN if policy.has_open_network else Network.PRIVATE,
         local_services=tuple(s for s in policy.local_services if _may_reach(policy, survey, *s)),
-        local_servers=policy.local_servers and not policy.denied_hosts.covers_any_loopback(),
+        local_servers=policy.local_servers and not _guards_the_loopback(policy),
         environment=variables.for_commands(
             policy, survey, private, _git_variables(policy, survey, table)
         ),
@@ -323,6 +327,16 @@ def _globs(
 def _may_reach(policy: Policy, survey: Survey, address: str, port: int) -> bool:
     need = HostNeed(hosts.endpoint(address, port), is_tunnel=True)
     return decide(policy, survey, need).effect is Effect.ALLOW
+
+
+def _guards_the_loopback(policy: Policy) -> bool:
+    """Return whether some service on the host's loopback is denied, or may have rules."""
+    return (
+        policy.denied_hosts.covers_any_loopback()
+        or bool(policy.inspected_services)
+        or any(policy.has_rules(address, 0) for address in ("127.0.0.1", "::1"))  # by a range
+        or len(policy.local_services) < len(policy.allowed_hosts.loopback_services)  # by a name
+    )
 
 
 def _access(policy: Policy, survey: Survey, path: str, widening: Widening) -> Access:

@@ -19,7 +19,7 @@ _LACKING = {
 
 class LandlockBackend(ForkingBackend):
     name = "linux-landlock"
-    enforces = ENFORCED
+    enforces = ENFORCED | {"redirects"}
     _MAIN = "stockade.backends.landlock.supervisor:main"
 
     def __init__(self, site: Site) -> None:

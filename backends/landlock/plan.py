@@ -134,6 +134,10 @@ def mediator_rules(confinement: Confinement, proxy_port: int, judges_reads: bool
     return MediatorRules(
         path_rules.rules_for(confinement, reading, writing, judges_reads=judges_reads),
         services={(ipaddress.ip_address(host).packed, port) for host, port in services},
+        redirects={
+            (ipaddress.ip_address(host).packed, port): instead
+            for host, port, instead in confinement.redirects
+        },
     )
 
 
@@ -182,6 +186,7 @@ def for_mediator(
         ruleset=ruleset.plan(outer_rules(confinement, registry), abi),
         files=files,
         services=rules.services,
+        redirects=rules.redirects,
         registry=os.fsencode(registry),
         prefix=prefix if private else b"",
         is_open=is_open,

@@ -173,6 +173,8 @@ class MediatorRules(NamedTuple):
     paths: PathRules
     services: set[tuple[bytes, int]]
     """The packed addresses and ports of the proxy, and of the host's servers that are allowed."""
+    redirects: dict[tuple[bytes, int], int]
+    """The host's servers whose requests the broker judges, each with the port of its listener."""
 
 
 class MediatorPlan(NamedTuple):
@@ -183,6 +185,7 @@ class MediatorPlan(NamedTuple):
     """The mediator's own, inside which the launcher's is nested."""
     files: FilePlan
     services: set[tuple[bytes, int]]
+    redirects: dict[tuple[bytes, int], int]
     registry: bytes
     """The folder in which the session's mediators record its sockets."""
     prefix: bytes

@@ -1,5 +1,6 @@
 """Compares two policies on what the log says was tried."""
 
+import contextlib
 from collections.abc import Iterator
 
 from msgspec import Struct
@@ -7,7 +8,7 @@ from msgspec import Struct
 from stockade.broker.audit import reading
 from stockade.policy.decision import decide
 from stockade.policy.model import Policy
-from stockade.policy.needs import Capability, HostNeed, Need, PathNeed
+from stockade.policy.needs import Capability, Need, PathNeed, network_need
 from stockade.policy.profiles import Effect
 from stockade.policy.rules import commands
 from stockade.policy.scan import scanner
@@ -19,6 +20,8 @@ _REPLAYED = {
     "write": Capability.WRITE,
     "connect": Capability.CONNECT,
     "network": Capability.CONNECT,
+    "http": Capability.HTTP,
+    "git": Capability.GIT,
 }
 
 
@@ -35,7 +38,8 @@ class Difference(Struct):
     changes: list[Change]
     rules_added: list[str]
     rules_removed: list[str]
-    """The log holds no command, nor the use of a socket or device, so those rules are compared."""
+    """The log holds no command, no use of a socket or device, and no request that went through a
+    tunnel, so the rules for those are compared."""
 
 
 def compare(old: Policy, new: Policy, host: HostEnvironment) -> Difference:
@@ -43,10 +47,7 @@ def compare(old: Policy, new: Policy, host: HostEnvironment) -> Difference:
     before, after = (scanner.scan(policy, host, Disk()) for policy in (old, new))
     changes = []
     for need in dict.fromkeys(_tried(host.state, new.workspace)):
-        try:
-            effects = decide(old, before, need).effect, decide(new, after, need).effect
-        except ValueError:
-            continue  # a credential route, which is no host
+        effects = decide(old, before, need).effect, decide(new, after, need).effect
         if effects[0] is not effects[1]:
             changes.append(Change(need.capability, need.resource, *effects))
     was, now = _rules(old), _rules(new)
@@ -58,16 +59,18 @@ def _rules(policy: Policy) -> set[str]:
         *map(commands.describe, policy.commands),
         *(f"sockets: {path}" for path in policy.sockets),
         *(f"devices: {path}" for path in policy.devices),
+        *(f"http: {rule}" for rule in policy.http),
+        *(f"git: {rule}" for rule in policy.git),
     }
 
 
 def _tried(state: str, workspace: str) -> Iterator[Need]:
-    """Yield the needs for paths and hosts in a workspace's records, blocked attempts included."""
+    """Yield the needs for paths and the network in a workspace's records, blocked ones too."""
     for record in reading.records(state):
         if record.get("workspace") == workspace:
             for entry in (record, *record.get("denials", ())):
                 capability = _REPLAYED.get(entry.get("capability") or entry.get("kind") or "")
-                if capability and isinstance(entry.get("resource"), str):
-                    resource = entry["resource"]
-                    is_host = capability is Capability.CONNECT and not resource.startswith("/")
-                    yield HostNeed(resource) if is_host else PathNeed(capability, resource)
+                if capability and isinstance(resource := entry.get("resource"), str):
+                    with contextlib.suppress(ValueError):  # a credential route, which is no host
+                        is_path = resource.startswith("/")
+                        yield PathNeed(capability, resource) if is_path else network_need(resource)

@@ -28,7 +28,7 @@ from stockade.policy.grants import Grant, Grants, Scope, Ticket
 from stockade.policy.loading import remembered
 from stockade.policy.messages import Reason
 from stockade.policy.model import Policy
-from stockade.policy.needs import Capability, ExternalNeed, Need
+from stockade.policy.needs import Capability, ExternalNeed, HostNeed, Need
 from stockade.policy.profiles import Effect
 
 _LIFETIMES = {Scope.ONCE: 3600.0, Scope.SESSION: 24 * 3600.0, Scope.ALWAYS: math.inf}
@@ -40,6 +40,8 @@ _DENIAL_KINDS = {
     Capability.DELETE_FOLDER: DenialKind.WRITE,
     Capability.CONNECT: DenialKind.NETWORK,
     Capability.DIAL: DenialKind.NETWORK,
+    Capability.HTTP: DenialKind.NETWORK,
+    Capability.GIT: DenialKind.NETWORK,
 }
 
 
@@ -66,6 +68,8 @@ class ActionRecord(Struct, frozen=True):
     """The scopes for which it can be approved. A need that can be remembered adds `always`."""
     program: str = ""
     """Which of a command's programs has the need, where that is known."""
+    trusts_authority: bool = False
+    """Whether the command can be held to downloads, as it accepts the session's certificates."""
 
 
 class Authorizer:
@@ -95,7 +99,8 @@ class Authorizer:
 
     def is_remembered(self, need: Need) -> bool:
         """Return whether the user has allowed the need for the workspace during this session."""
-        return self._memory is not None and self._memory.has_learnt(need)
+        memory = self._memory
+        return memory is not None and (memory.has_learnt(need) or memory.has_learnt_download(need))
 
     def digest(self, value: Any) -> str:
         """Return a keyed digest of plain values.
@@ -171,14 +176,18 @@ class Authorizer:
 
     async def _ask(self, record: ActionRecord, need: Need, decision: Decision) -> None:
         """Put one need to the reviewers. Raises Refused unless it is granted or withdrawn."""
-        if self.is_remembered(need):
+        # A remembered answer is an allow rule, which a rule that asks would outweigh.
+        can_last = decision.reason not in ("http_rule", "ceiling")
+        if self._memory and can_last and self.is_remembered(need):
+            if isinstance(need, HostNeed) and not self._memory.has_learnt(need):
+                need = replace(need, is_download=True)
             self._record_approval(record.ticket, None, "remembered")
             self._grant(record.ticket, need, decision, Answer(True, Scope.ALWAYS))
             return
         if not self._approvals.has_reviewer:
             self._record_approval(record.ticket, None, "no_reviewer")
             raise _refusal(need, "no_reviewer", decision.rule)
-        memory = self._memory if remembered.entry_for(need) else None
+        memory = self._memory if can_last and remembered.entry_for(need) else None
         request = Request(
             id=new_id(),
             action=record.action,
@@ -190,6 +199,7 @@ class Authorizer:
             scopes=(*record.scopes, Scope.ALWAYS) if memory else record.scopes,
             prefixes=decision.prefixes,
             program=record.program,
+            offers_download=record.trusts_authority and isinstance(need, HostNeed),
         )
         self._asking[request.id] = record.ticket, need
         try:
@@ -207,6 +217,10 @@ class Authorizer:
         self._record_approval(record.ticket, request, "approved" if answer.approved else "declined")
         if not answer.approved:
             raise _refusal(need, "declined", answer.note or decision.rule, answer.expires_in)
+        if answer.download_only:
+            if not isinstance(need, HostNeed):
+                raise _refusal(need, "declined", "only a host can be approved for downloads alone")
+            need = replace(need, is_download=True)
         if answer.scope is Scope.ALWAYS and not (memory and answer.expires_in is None):
             answer = replace(answer, scope=Scope.SESSION)
         if answer.scope not in request.scopes:
@@ -275,7 +289,8 @@ class Authorizer:
             return {"capability": need.capability}
         if isinstance(need, ExternalNeed):
             return {"capability": need.capability, "name": need.effect}
-        return {"capability": need.capability, "resource": need.resource}
+        limit = {"download_only": True} if isinstance(need, HostNeed) and need.is_download else {}
+        return {"capability": need.capability, "resource": need.resource, **limit}
 
     def _record_decision(self, ticket: Ticket, need: Need, decision: Decision) -> None:
         self._record(

@@ -1,7 +1,8 @@
 """Tells a person whose command was blocked which flags allow what it needed.
 
 A flag is advised only after the policy has been loaded again with it, and has allowed the need. So
-advice follows ceilings, `deny` and every other rule without knowing about them.
+advice follows ceilings, `deny` and every other rule without knowing about them. A request or a
+push that no flag stands for gets a `stockade allow` line, whose rule is tried in the same way.
 """
 
 import glob
@@ -19,15 +20,26 @@ from stockade.broker.result import Denial, DenialKind
 from stockade.policy import devices, paths, places
 from stockade.policy.decision import Decision
 from stockade.policy.errors import PolicyError
-from stockade.policy.needs import Capability, HostNeed, Need, PathNeed
+from stockade.policy.needs import (
+    Capability,
+    GitNeed,
+    HostNeed,
+    HttpNeed,
+    Need,
+    PathNeed,
+    network_need,
+)
 from stockade.policy.profiles import Effect
-from stockade.policy.rules import hosts
+from stockade.policy.rules import git, hosts, http
+from stockade.policy.rules.git import GitRule
+from stockade.policy.rules.http import HttpRule
 from stockade.policy.scan import scanner
 from stockade.policy.scan.disk import Disk
 from stockade.policy.snapshot import Snapshot
 
 Flag = tuple[str, str]
 """One of `run`'s policy flags, such as `--read`, with its value."""
+Rule = HttpRule | GitRule
 
 ASKING: Flag = ("--approval", "on-request")
 _ALLOW_KINDS = {
@@ -35,12 +47,15 @@ _ALLOW_KINDS = {
     "--write": "write",
     "--allow-socket": "socket",
     "--allow-host": "host",
+    "--download-host": "download",
 }
 _BEYOND_FLAGS = (
     *("denied_path", "read_only_path", "policy_file", "stockade_files", "denied_host"),
     "ceiling",
 )
 _THROUGH_THE_PROXY = "the program must use the proxy in HTTPS_PROXY, which looks up names too"
+_ONLY_HTTP = "that host has rules, so the program must speak HTTP through the proxy in HTTPS_PROXY"
+_ONLY_BY_ASKING = "only an approval allows it, at a terminal or in `stockade approve`"
 # As `mktemp`, Python's `tempfile` and `sed -i` make them.
 _TEMPORARY_NAME = r"tmp\.[A-Za-z0-9]{10}|tmp[a-z0-9_]{8}(\.\w+)?|sed(?=.*[A-Z0-9])[A-Za-z0-9]{6}"
 # Whoever can use one of these can act outside the sandbox.
@@ -53,6 +68,8 @@ class Remedy(Struct, frozen=True):
     denial: Denial
     flags: tuple[Flag, ...] = ()
     words: str = ""
+    rule: Rule | None = None
+    """What allows the need where no flag does. `words` then say how to add it."""
 
     def line(self, instead: str = "", others: int = 0) -> str:
         """Say it all. `instead` replaces the flags, and `others` counts denials with the same."""
@@ -67,8 +84,11 @@ def as_command(flags: Sequence[Flag], workspace: str | None) -> str:
     names = {name for name, _ in flags}
     if len(names) != 1 or not (kind := _ALLOW_KINDS.get(names.pop())):
         return ""
-    options = f"--cwd {shlex.quote(workspace)} " if workspace else ""
-    return f"stockade allow {options}{kind} {shlex.join(value for _, value in flags)}"
+    return _allow_line(workspace, kind, *(value for _, value in flags))
+
+
+def _allow_line(workspace: str | None, *words: str) -> str:
+    return shlex.join(("stockade", "allow", *(("--cwd", workspace) if workspace else ()), *words))
 
 
 def remedies(denials: Sequence[Denial], given: Mapping[str, Any]) -> list[Remedy]:
@@ -82,13 +102,18 @@ def remedies(denials: Sequence[Denial], given: Mapping[str, Any]) -> list[Remedy
         writing = ("--write", remedy.denial.resource)
         if remedy.denial.kind is DenialKind.READ and writing in every_flag:
             proposed[at] = Remedy(remedy.denial, (writing,))
-    return [adviser.confirmed(each, every_flag) if each.flags else each for each in proposed]
+    every_rule = tuple(remedy.rule for remedy in proposed if remedy.rule)
+    return [adviser.confirmed(each, (*every_flag, *every_rule)) for each in proposed]
 
 
-def with_flags(given: Mapping[str, Any], more: Iterable[Flag]) -> dict[str, Any]:
-    """Return the parsed flags as they would be if `more` had been typed after them."""
+def with_flags(given: Mapping[str, Any], more: Iterable[Flag | Rule]) -> dict[str, Any]:
+    """Return the parsed flags as they would be if `more` had been given after them."""
     flags = dict(given)
-    for name, value in dict.fromkeys(more):
+    for each in dict.fromkeys(more):
+        if not isinstance(each, tuple):
+            flags["rules"] = (*flags.get("rules", ()), each)
+            continue
+        name, value = each
         key = name.removeprefix("--").replace("-", "_")
         flags[key] = (*flags[key], value) if isinstance(flags[key], tuple) else value
     return flags
@@ -97,9 +122,9 @@ def with_flags(given: Mapping[str, Any], more: Iterable[Flag]) -> dict[str, Any]
 class _Adviser:
     def __init__(self, given: Mapping[str, Any]) -> None:
         self._given, self._host = given, source_of(dict(given)).host
-        self._snapshots: dict[tuple[Flag, ...], Snapshot | None] = {}
+        self._snapshots: dict[tuple[Flag | Rule, ...], Snapshot | None] = {}
 
-    def snapshot(self, *more: Flag) -> Snapshot | None:
+    def snapshot(self, *more: Flag | Rule) -> Snapshot | None:
         """Return the policy that more flags would give, or None if they would be refused."""
         if more not in self._snapshots:
             try:
@@ -109,7 +134,7 @@ class _Adviser:
                 self._snapshots[more] = None
         return self._snapshots[more]
 
-    def _decide(self, need: Need, *more: Flag) -> Decision:
+    def _decide(self, need: Need, *more: Flag | Rule) -> Decision:
         snapshot = self.snapshot(*more) or self.snapshot()
         assert snapshot is not None
         return snapshot.decide(need)
@@ -117,7 +142,7 @@ class _Adviser:
     def propose(self, denial: Denial) -> Remedy:
         """Return the narrowest flag that is worth trying, or else the reason why there is none."""
         resource = denial.resource
-        if resource.startswith("https://"):
+        if resource.startswith(("https://", "http://")):
             words = 'allow it with effect = "allow" in its credential route'
             return Remedy(denial, words=words if denial.grantable else "its route is denied")
         decision = self._decide(need := _need_of(denial))
@@ -125,6 +150,8 @@ class _Adviser:
             return Remedy(denial, words=f"no flag allows it ({decision.rule})")
         if isinstance(need, HostNeed):
             return _for_host(denial, decision)
+        if isinstance(need, HttpNeed | GitNeed):
+            return self._for_request(denial, need, decision)
         caution = "that would let commands act outside the sandbox" * bool(
             re.search(_WAYS_OUT, resource)
         )
@@ -144,6 +171,28 @@ class _Adviser:
         if paths.within(self._host.home, resource):
             return Remedy(denial, words="that holds all your files; grant the part that it needs")
         return Remedy(denial, (("--read", resource),))
+
+    def _for_request(self, denial: Denial, need: HttpNeed | GitNeed, decision: Decision) -> Remedy:
+        """Advise on an HTTP request, a fetch or a push. `hosts` opens none of these."""
+        if decision.reason == "http_rule" and decision.effect is Effect.DENY:
+            return Remedy(denial, words=f"no flag allows it ({decision.rule})")
+        rule: Rule
+        if isinstance(need, HttpNeed):
+            endpoint = hosts.endpoint(need.host, need.port)
+            if need.method in http.DOWNLOADS:
+                return Remedy(denial, (("--download-host", endpoint),))
+            rule = HttpRule(endpoint, Effect.ALLOW, (need.method,), http.escape(need.path))
+            words = ["http", *need.resource.split(" ", 1)]
+        elif not need.ref:
+            rule, words = GitRule(str(need.remote)), ["git", str(need.remote)]
+        elif need.is_deletion or not need.ref.startswith(git.BRANCHES):
+            return Remedy(denial, words=f"{_ONLY_BY_ASKING} (rules cover only pushing a branch)")
+        else:
+            branch = need.ref.removeprefix(git.BRANCHES)
+            rule = GitRule(str(need.remote), (branch,))
+            words = ["git", rule.remote, "--push", branch]
+        line = _allow_line(self._given["cwd"], *words)
+        return Remedy(denial, words=f"to allow it here from now on: {line}", rule=rule)
 
     @property
     def _roots(self) -> tuple[str, ...]:
@@ -177,15 +226,20 @@ class _Adviser:
             return Remedy(denial, (("--write", root),))
         return Remedy(denial, words=words)
 
-    def confirmed(self, remedy: Remedy, every_flag: tuple[Flag, ...]) -> Remedy:
+    def confirmed(self, remedy: Remedy, everything: tuple[Flag | Rule, ...]) -> Remedy:
         """Return the remedy if the policy would allow the need with it, or one that says why not.
 
-        All the flags are tried together first, since each trial scans the workspace.
+        All the flags and rules are tried together first, since each trial scans the workspace.
         """
+        if not (own := (remedy.rule,) if remedy.rule else remedy.flags):
+            return remedy
         need = _need_of(remedy.denial)
-        for flags in (every_flag, remedy.flags):
-            if (decision := self._decide(need, *flags)).effect is Effect.ALLOW:
+        for more in (everything, own):
+            if (decision := self._decide(need, *more)).effect is Effect.ALLOW:
                 return remedy
+        if isinstance(need, HttpNeed | GitNeed):
+            why = _ONLY_BY_ASKING if decision.effect is Effect.ASK else "no flag allows it"
+            return Remedy(remedy.denial, words=f"{why} ({decision.rule})")
         if decision.reason == "approval_never":  # under which a flag lifts no protection
             decision = self._decide(need, *remedy.flags, ASKING)
             if decision.effect is Effect.ALLOW:
@@ -205,11 +259,13 @@ def _need_of(denial: Denial) -> Need:
         return PathNeed(Capability(denial.kind), denial.resource)
     if denial.resource.startswith("/"):
         return PathNeed(Capability.CONNECT, denial.resource)
-    return HostNeed(denial.resource)
+    return network_need(denial.resource)
 
 
 def _for_host(denial: Denial, decision: Decision) -> Remedy:
     """Advise on a connection that the proxy refused, or that tried to go round it."""
+    if decision.reason == "inspected_host":
+        return Remedy(denial, words=_ONLY_HTTP)
     flags = (("--allow-host", denial.resource),)
     host, port = hosts.parse_endpoint(denial.resource)
     address = hosts.as_address(host)

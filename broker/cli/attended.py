@@ -44,19 +44,28 @@ async def session(
         open_from(source, flags["backend"], reviewer) as opened,
         remote_review.offered(opened, source.host) as console.other_reviewers,
     ):
+        with unwrapped():
+            async with trio.open_nursery() as nursery:
+                # An agent runs for long enough that `stockade approve` may be started for it.
+                if reviewer or source.agent:
+                    nursery.start_soon(opened.offer_download_only)
+                if opened.has_history:
+                    await _take_checkpoint(opened)
+        # This builds a sandbox, which can be kept only if it trusts the authority.
         for port in dict.fromkeys(flags["ports"]):
             await expose(opened, port)
-        if (
-            opened.has_history
-        ):  # now, so that the person hears of its gaps before the command starts
-            try:
-                async with progress_of(opened):
-                    notices = (await opened.checkpoint()).notices
-            except HistoryError as error:
-                raise Unavailable(str(error), "or pass --no-history") from None
-            for notice in notices:
-                say(notice)
         yield opened, console
+
+
+async def _take_checkpoint(session: Session) -> None:
+    """Record the workspace now, so that the person hears of any gaps before the command starts."""
+    try:
+        async with progress_of(session):
+            notices = (await session.checkpoint()).notices
+    except HistoryError as error:
+        raise Unavailable(str(error), "or pass --no-history") from None
+    for notice in notices:
+        say(notice)
 
 
 @contextlib.asynccontextmanager

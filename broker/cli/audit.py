@@ -30,6 +30,7 @@ def _line(record: dict[str, Any]) -> str:
     try:
         when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record["time"]))
         words = [str(record[key]) for key in _SHOWN if record.get(key)]
+        words += ["(download only)"] if record.get("download_only") else []
         words += [f"-> {record['renamed_to']}"] if record.get("renamed_to") else []
         words += (f"[{d['kind']} {d['resource']}]" for d in record.get("denials", ()))
         return f"{when}  {record['id']}  {record['event']:10}{' '.join(words)}"

@@ -5,41 +5,59 @@ from typing import Any
 
 import click
 import msgspec
+from msgspec.structs import replace
 
 from stockade.broker import validation
 from stockade.broker.cli.options import anchored, policy_options, source_of
 from stockade.broker.terminal.stdio import say
 from stockade.policy import messages
 from stockade.policy.decision import Decision
-from stockade.policy.needs import Capability, HostNeed
+from stockade.policy.needs import Capability, GitNeed, HostNeed, HttpNeed, Need
 from stockade.policy.profiles import Effect
-from stockade.policy.rules import hosts
+from stockade.policy.rules import git, hosts
 from stockade.policy.scan import scanner
 from stockade.policy.scan.disk import Disk
 from stockade.policy.scan.environment import HostEnvironment
 from stockade.policy.snapshot import Snapshot
 
 _VERDICTS = {Effect.ALLOW: "is allowed", Effect.ASK: "needs approval", Effect.DENY: "is denied"}
+_KINDS = ("read", "write", "run", "connect", "http", "fetch", "push")
+_PAIRS = {"http": "METHOD URL", "push": "REMOTE BRANCH"}
 
 
 @click.command("check")
 @policy_options
 @click.option("--json", "as_json", is_flag=True, help="Print the decision as JSON.")
-@click.argument("capability", type=click.Choice(["read", "write", "run", "connect"]))
+@click.option("--delete", "deletes", is_flag=True, help="With push, check deleting the branch.")
+@click.argument("kind", type=click.Choice(_KINDS))
 @click.argument("resource", nargs=-1, required=True)
-def command(capability: str, resource: tuple[str, ...], as_json: bool, **flags: Any) -> int:
+def command(
+    kind: str, resource: tuple[str, ...], as_json: bool, deletes: bool, **flags: Any
+) -> int:
     """Explain a decision, without acting on it.
 
-    RESOURCE is a path, a shell line, HOST[:PORT] or a socket's path. Exits 0 only if it is allowed.
+    Exits 0 only if it is allowed.
+
+    \b
+    read PATH, write PATH
+    run LINE
+    connect HOST[:PORT], connect SOCKET
+    http METHOD URL
+    fetch REMOTE, push REMOTE BRANCH
     """
-    if len(resource) > 1 and capability != "run":
-        raise click.UsageError(f"`check {capability}` takes one resource.")
+    if kind in _PAIRS:
+        if len(resource) != 2:
+            raise click.UsageError(f"`check {kind}` takes {_PAIRS[kind]}.")
+    elif len(resource) > 1 and kind != "run":
+        raise click.UsageError(f"`check {kind}` takes one resource.")
+    if deletes and kind != "push":
+        raise click.UsageError("--delete goes only with `check push`.")
     source = source_of(flags)
     loaded = source.load(None)
     policy, host = loaded.policy, source.host
-    subject = resource[0] if len(resource) == 1 else resource
-    is_socket = capability == "connect" and resource[0].startswith(("/", "~", "./", "../"))
-    if (is_socket or capability in ("read", "write")) and flags["cwd"] is None:
+    capability, subject = _as_asked(kind, resource, deletes)
+    is_socket = kind == "connect" and resource[0].startswith(("/", "~", "./", "../"))
+    if (is_socket or kind in ("read", "write")) and flags["cwd"] is None:
         subject = anchored(resource[0])
     try:
         need = (
@@ -48,13 +66,11 @@ def command(capability: str, resource: tuple[str, ...], as_json: bool, **flags: 
             else validation.as_need(capability, subject, policy.workspace, host.home)
         )
     except ValueError as error:
-        raise click.UsageError(f"{resource[0]!r} cannot be checked: {error}") from None
+        raise click.UsageError(f"{' '.join(resource)!r} cannot be checked: {error}") from None
     snapshot = Snapshot(policy, scanner.scan(policy, host, Disk()))
-    decision = snapshot.decide(need)
-    message = messages.sentence(need, _VERDICTS[decision.effect], decision.reason, decision.rule)
-    is_proxied = isinstance(need, HostNeed) and not policy.has_open_network
-    if is_proxied and decision.effect is Effect.ALLOW:
-        decision, message = _of_addresses(need.resource, snapshot, host) or (decision, message)
+    decision, message = _explained(need, snapshot)
+    if decision.effect is Effect.ALLOW and not policy.has_open_network:
+        decision, message = _at_the_proxy(need, snapshot, host) or (decision, message)
     for notice in loaded.notices(snapshot):
         say(notice)
     if as_json:
@@ -63,6 +79,41 @@ def command(capability: str, resource: tuple[str, ...], as_json: bool, **flags: 
     else:
         click.echo(f"{decision.effect} [{decision.reason}] {message}")
     return 0 if decision.effect is Effect.ALLOW else 1
+
+
+def _as_asked(
+    kind: str, words: tuple[str, ...], deletes: bool
+) -> tuple[str, str | tuple[str, ...]]:
+    """Return the capability and the resource with which `Session.check` would be asked the same."""
+    if kind == "http":
+        return kind, " ".join(words)
+    if kind == "fetch":
+        return "git", f"fetch {words[0]}"
+    if kind == "push":
+        remote, name = words
+        if not git.is_ref(ref := name if name.startswith("refs/") else git.BRANCHES + name):
+            raise click.UsageError(f"{name!r} is no branch, nor a ref such as refs/tags/v1.")
+        return "git", f"delete {ref} from {remote}" if deletes else f"push {ref} to {remote}"
+    return kind, words[0] if len(words) == 1 else words
+
+
+def _explained(need: Need, snapshot: Snapshot) -> tuple[Decision, str]:
+    decision = snapshot.decide(need)
+    verdict = _VERDICTS[decision.effect]
+    return decision, messages.sentence(need, verdict, decision.reason, decision.rule)
+
+
+def _at_the_proxy(
+    need: Need, snapshot: Snapshot, host: HostEnvironment
+) -> tuple[Decision, str] | None:
+    """Return what would still stop an allowed need at the proxy, if anything would."""
+    if isinstance(need, GitNeed) and need.remote.scheme != "ssh":
+        need = replace(need.as_request(), is_git=True)
+        if (found := _explained(need, snapshot))[0].effect is not Effect.ALLOW:
+            return found
+    if isinstance(need, HttpNeed):
+        return _of_addresses(hosts.endpoint(need.host, need.port), snapshot, host)
+    return _of_addresses(need.resource, snapshot, host) if isinstance(need, HostNeed) else None
 
 
 def _of_addresses(

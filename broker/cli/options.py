@@ -13,6 +13,8 @@ from stockade.policy.loading.layers import Stack
 from stockade.policy.loading.source import RootSource
 from stockade.policy.model import Policy
 from stockade.policy.profiles import Approval, Profile
+from stockade.policy.rules.git import GitRule
+from stockade.policy.rules.http import HttpRule, download_rule
 from stockade.policy.scan.environment import HostEnvironment
 from stockade.policy.settings import from_keywords
 
@@ -50,6 +52,12 @@ _OPTIONS = (
     click.option("--read", multiple=True, type=_ANY_PATH, help="Also allow reading this."),
     click.option("--write", multiple=True, type=_ANY_PATH, help="Also allow writing this."),
     click.option("--allow-host", multiple=True, metavar="HOST[:PORT]", help="Allow this host."),
+    click.option(
+        "--download-host",
+        multiple=True,
+        metavar="HOST[:PORT]",
+        help="Allow only GET and HEAD requests to this host.",
+    ),
     click.option(
         "--allow-socket", multiple=True, type=_ANY_PATH, help="Allow connecting to this socket."
     ),
@@ -89,18 +97,24 @@ def policy_options(function: F) -> F:
 
 
 def source_of(flags: dict[str, Any]) -> RootSource:
-    """Return what the flags stand for, from which every subcommand makes its policy."""
+    """Return what the flags stand for, from which every subcommand makes its policy.
+
+    Besides the parsed flags, `flags` may hold `rules`, for `http` and `git`, that no flag can give.
+    """
     profiles = {f"--{flag.replace('_', '-')}": p for flag, p in _SHORTHANDS.items() if flags[flag]}
     if flags["profile"] is not None:
         profiles["--profile"] = flags["profile"]
     if len(profiles) > 1:
         raise click.UsageError(f"{' and '.join(profiles)} conflict; choose one profile.")
     limits = {k: flags[k] for k in ("timeout", "memory", "processes") if flags[k] is not None}
+    rules = (*map(download_rule, flags["download_host"]), *flags.get("rules", ()))
     keywords = {
         "approval": flags["approval"],
         "read": [anchored(path) for path in flags["read"]] or None,
         "write": [anchored(path) for path in flags["write"]] or None,
         "hosts": flags["allow_host"] or None,
+        "http": [rule for rule in rules if isinstance(rule, HttpRule)] or None,
+        "git": [rule for rule in rules if isinstance(rule, GitRule)] or None,
         "sockets": [anchored(path) for path in flags["allow_socket"]] or None,
         "devices": flags["device"] or None,
         "observe": "reads" if flags["explain"] else None,

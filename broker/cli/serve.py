@@ -29,6 +29,7 @@ def command(path: str | None, **flags: Any) -> None:
             open_from(source, flags["backend"]) as session,
             remote_review.offered(session, source.host),
         ):
+            await session.offer_download_only()
             if path is None:
                 await transports.serve_stdio(session)
             else:

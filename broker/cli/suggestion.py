@@ -13,7 +13,8 @@ from stockade.broker.cli.options import load_policy
 from stockade.policy import keys, paths
 from stockade.policy.access import Widening, judge
 from stockade.policy.escaping import printable
-from stockade.policy.loading.layers import Stack
+from stockade.policy.loading import additions, remembered
+from stockade.policy.loading.layers import Layer, Stack
 from stockade.policy.model import Policy
 from stockade.policy.profiles import Effect
 from stockade.policy.scan import filesystem, scanner
@@ -35,10 +36,12 @@ def policy_file(remedies: Sequence[advice.Remedy], flags: Mapping[str, Any]) -> 
     What no key can allow gets a comment. Raise PolicyError if the policy no longer loads.
     """
     more = (flag for remedy in remedies for flag in remedy.flags if flag != advice.ASKING)
+    rules = (remedy.rule for remedy in remedies if remedy.rule)
     host = HostEnvironment.current()
-    policy, stack = load_policy(advice.with_flags({**flags, "explain": False}, more), host)
+    widened = advice.with_flags({**flags, "explain": False}, (*more, *rules))
+    policy, stack = load_policy(widened, host)
     table = {"extends": str(stack.base), **_settings(stack)}
-    notes = [remedy.line() for remedy in remedies if not remedy.flags]
+    notes = [remedy.line() for remedy in remedies if not (remedy.flags or remedy.rule)]
     notes += _turn_flags_into_keys(table, stack, policy, host)
     for key in keys.of_kind(keys.ROOTS, keys.SOCKETS):
         if unfit := [path for path in table.get(key, ()) if not _can_be_listed(key, path)]:
@@ -58,7 +61,7 @@ def policy_file(remedies: Sequence[advice.Remedy], flags: Mapping[str, Any]) -> 
 
 def _settings(stack: Stack) -> dict[str, Any]:
     """Return the layers as one table, with the restrictions, so that the file loses none."""
-    table = given(keys.merge(layer.settings for layer in stack.layers))
+    table = given(keys.merge(layer.settings for layer in stack.layers if not _is_added(layer)))
     for layer in stack.restrictions:
         for name, value in given(layer.settings).items():
             key, usual = keys.KEYS[name], getattr(keys.DEFAULTS, name)
@@ -69,6 +72,15 @@ def _settings(stack: Stack) -> dict[str, Any]:
                     table.get(name, () if usual is None else usual), value
                 )
     return table
+
+
+def _is_added(layer: Layer) -> bool:
+    """Return whether a layer holds remembered rules, or the routes for the user's logins.
+
+    Those apply beside any file. Written into one, they would also stop what they do not allow.
+    """
+    has_rules = any((layer.settings.http, layer.settings.git, layer.settings.credentials))
+    return has_rules and layer.source in (remembered.SOURCE, additions.SOURCE)
 
 
 def _turn_flags_into_keys(

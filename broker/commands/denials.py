@@ -23,7 +23,8 @@ from stockade.policy.access import Widening
 from stockade.policy.confinement import Confinement
 from stockade.policy.decision import decide
 from stockade.policy.messages import Reason
-from stockade.policy.needs import HostNeed
+from stockade.policy.needs import network_need
+from stockade.policy.profiles import Effect
 from stockade.policy.rules import hosts
 from stockade.policy.scan import filesystem
 from stockade.policy.scan.environment import HostEnvironment
@@ -124,6 +125,8 @@ class Reporter:
         if result.denials and (has_failed or self._is_half_done(result, refused)):
             first, more = result.denials[0], len(denials) - 1
             reason, doing = _BLOCKED[first.kind]
+            if first.kind is DenialKind.NETWORK and _is_request(first.resource):
+                doing = "making the request"
             remedy = APPROVABLE if first.grantable else "no approval allows it"
             if first.kind is DenialKind.NETWORK and not first.grantable:
                 remedy += self._about_connection(first.resource)
@@ -152,7 +155,7 @@ class Reporter:
         if denial.kind is DenialKind.READ and os.path.isdir(path):
             return not path.startswith(f"{self._home}/.")
         if denial.kind is DenialKind.NETWORK:
-            return path.endswith(":53") and not denial.grantable
+            return path.endswith(":53") and not (denial.grantable or _is_request(path))
         return (
             places.is_nobodys_work(path, self._home)
             and not paths.nearest(path, self._policy.read)
@@ -162,11 +165,16 @@ class Reporter:
     def _about_connection(self, resource: str) -> str:
         if resource.startswith("/"):
             return ", since only the policy's `sockets` can name a socket"
-        if "/" in resource:  # a credential route
+        try:
+            decision = decide(self._policy, self._survey, network_need(resource))
+        except ValueError:  # a credential route
             return ""
-        decision = decide(self._policy, self._survey, HostNeed(resource))
         if decision.reason in ("denied_host", "ceiling"):
             return f" ({decision.rule})"
+        if _is_request(resource):
+            return f" ({decision.rule})" if decision.effect is Effect.DENY else ""
+        if decision.reason == "inspected_host":
+            return ", since a host with rules takes only HTTP, through the proxy in HTTPS_PROXY"
         if decision.reason == "local_address" and not resource.endswith(":53"):
             return ", since only the policy's `hosts` can name a local address"
         return ", since only programs that use the proxy in HTTPS_PROXY get out"
@@ -293,6 +301,11 @@ class Reporter:
                     if not denial and may_be_a_write and re.search(_as_refused(name), line):
                         denial = view.denial(DenialKind.WRITE, path, Evidence.INFERRED)
                     yield denial
+
+
+def _is_request(resource: str) -> bool:
+    """Return whether a network denial is of an HTTP request, a fetch or a push."""
+    return " " in resource and not resource.startswith("/")
 
 
 def _is_worth_reporting(target: str) -> bool:

@@ -1,9 +1,11 @@
 """Chooses a session's backend, and keeps its idle sandboxes warm for the next command."""
 
 import contextlib
+import os
 
 import trio
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stockade.backends import registry
 from stockade.backends.interface import (
@@ -17,8 +19,10 @@ from stockade.backends.interface import (
 )
 from stockade.broker.commands.pipes import Pipes
 from stockade.broker.network import proxy_env
-from stockade.broker.network.gateway import Gateway, ProxyPort
+from stockade.broker.network.gateway import Gateway, ProxyPort, can_redirect
+from stockade.broker.storage import folders
 from stockade.policy.confinement import Confinement
+from stockade.policy.scan.environment import HostEnvironment
 
 IDLE_SECONDS = 60
 
@@ -31,9 +35,17 @@ class PooledSandbox(Struct):
     confinement: Confinement
     pipes: Pipes
     proxy: ProxyPort
+    own_folder: str = ""
+    """A folder of files for its commands to read, if the Confinement has none for that."""
+    has_fixed_services: bool = False
+    """Whether it reaches the host's services directly, and cannot be relied on to give one up."""
     cpu_seconds: float = 0
     """What its commands have used so far."""
     idle_since: float = 0
+
+    async def tighten(self, confinement: Confinement) -> None:
+        """Apply a newer Confinement while a command runs, as `Sandbox.tighten` does."""
+        await self.sandbox.tighten(_extended(confinement, self.proxy, self.own_folder))
 
     async def aclose(self) -> None:
         try:
@@ -41,6 +53,18 @@ class PooledSandbox(Struct):
         finally:
             self.pipes.close()
             self.proxy.close()
+            if self.own_folder:
+                folders.remove_tree(self.own_folder)
+
+
+def _extended(confinement: Confinement, proxy: ProxyPort, own_folder: str) -> Confinement:
+    """Return the Confinement with the listeners and the folder that were made for its sandbox."""
+    if proxy.redirects:
+        redirects = tuple((*service, each.port) for service, each in proxy.redirects.items())
+        confinement = replace(confinement, redirects=redirects)
+    if own_folder:
+        confinement = replace(confinement, readable=(*confinement.readable, own_folder))
+    return confinement
 
 
 class Pool:
@@ -50,8 +74,16 @@ class Pool:
     and no other backend is tried.
     """
 
-    def __init__(self, choice: str, site: Site, gateway: Gateway, nursery: trio.Nursery) -> None:
+    def __init__(
+        self,
+        choice: str,
+        site: Site,
+        host: HostEnvironment,
+        gateway: Gateway,
+        nursery: trio.Nursery,
+    ) -> None:
         """`choice` is a backend's name, or `auto`."""
+        self._host = host
         self._choice, self._site, self.gateway, self._nursery = choice, site, gateway, nursery
         self._backends: dict[str, Backend] = {}
         self._idle: list[PooledSandbox] = []
@@ -70,10 +102,11 @@ class Pool:
 
         The caller closes it, or hands it to `keep_warm`.
         """
+        await self.gateway.prepare_for_command()
         while may_be_warm and self._idle:
             pooled = self._idle.pop()
             is_current = pooled.confinement is confinement or pooled.confinement == confinement
-            if is_current and pooled.pipes.reset() and pooled.proxy.is_intact:
+            if is_current and pooled.pipes.reset() and self.gateway.is_current(pooled.proxy):
                 pooled.confinement = confinement
                 return pooled
             self._nursery.start_soon(pooled.aclose)
@@ -128,10 +161,27 @@ class Pool:
         with contextlib.ExitStack() as undo:
             undo.callback((proxy := await self.gateway.open_port(backend, confinement)).close)
             undo.callback((pipes := Pipes()).close)
-            port = proxy.listener.port
-            sandbox = await backend.open(proxy_env.with_proxy(confinement, port, proxy.token), port)
+            port, own_folder = proxy.listener.port, ""
+            whole = proxy_env.with_proxy(confinement, port, proxy.token)
+            if proxy.trusts_authority:
+                if not (folder := confinement.private.settings if confinement.private else ""):
+                    os.mkdir(own_folder := f"{self._site.folder}/trust-{os.urandom(4).hex()}")
+                    undo.callback(folders.remove_tree, own_folder)
+                whole = await trio.to_thread.run_sync(self._trusting, whole, folder or own_folder)
+            sandbox = await backend.open(_extended(whole, proxy, own_folder), port)
             undo.pop_all()
-        return PooledSandbox(sandbox, backend.name, confinement, pipes, proxy)
+        is_fixed = proxy.is_on_host and not can_redirect(backend)
+        return PooledSandbox(sandbox, backend.name, confinement, pipes, proxy, own_folder, is_fixed)
+
+    def _trusting(self, confinement: Confinement, folder: str) -> Confinement:
+        """Return the Confinement with the variables that make programs trust the authority."""
+        from stockade.broker.network import trust
+
+        authority, policy = self.gateway.authority, self.gateway.policy
+        assert authority
+        added = trust.install(folder, authority.certificate, confinement, policy, self._host)
+        values = dict(confinement.environment) | added
+        return replace(confinement, environment=tuple(values.items()))
 
     def _backend(self, name: str) -> Backend:
         if name not in self._backends:

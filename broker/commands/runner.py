@@ -92,9 +92,8 @@ class Runner:
         self._authorizer, self._folders, self._guard = authorizer, folders, guard
         self.homes, self._under_way = homes, 0
         network = Network.OPEN if authorizer.policy.has_open_network else Network.PRIVATE
-        pool = Pool(
-            backend, Site(folders.folder, folders.janitor.lifeline, network), gateway, nursery
-        )
+        site = Site(folders.folder, folders.janitor.lifeline, network)
+        pool = Pool(backend, site, folders.host, gateway, nursery)
         self._services = CommandServices(
             guard,
             pool,

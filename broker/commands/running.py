@@ -262,10 +262,11 @@ class RunningCommand(Writer):
         return self._reporter().among(attempts, self._launch.cwd, self._launch.argv)
 
     async def _program_at(self, client_port: int) -> str:
-        """Describe the program that is connected to the proxy from that port."""
+        """Describe the program that is connected to the gateway from that port."""
         from stockade.broker.commands import asker
 
-        ports = client_port, self._pooled.proxy.listener.port
+        gateway = self._services.pool.gateway
+        ports = client_port, gateway.port_reached(self._pooled.proxy, client_port)
         return await trio.to_thread.run_sync(asker.program_behind, self.sandbox.pid, *ports)
 
     @property
@@ -304,7 +305,7 @@ class RunningCommand(Writer):
             self._confinement = confinement
             self._services.excludes.update(latest, confinement)
             try:
-                await self.sandbox.tighten(confinement)
+                await self._pooled.tighten(confinement)
             except Unavailable as error:
                 await self.end(error)
 
@@ -317,6 +318,15 @@ class RunningCommand(Writer):
             or (latest.policy.has_defaults and private is None)
             or self._snapshot.policy.lifts_more_than(latest.policy)
             or self._confinement.exceeds(latest.compile(private, Widening()))
+            or (self._pooled.has_fixed_services and self._reaches_a_service_with_rules(latest))
+        )
+
+    def _reaches_a_service_with_rules(self, latest: Snapshot) -> bool:
+        """Return whether the sandbox was built to reach a local service that now has rules."""
+        policy = latest.policy
+        return any(
+            policy.inspects(address, port) or policy.names_with_rules(port)
+            for address, port in self._pooled.confinement.local_services
         )
 
     async def end(self, why: Unavailable) -> None:

@@ -163,6 +163,9 @@ def _form(request: Request) -> types.ElicitRequest:
         "approve": {"type": "boolean", "title": "Allow it", "default": True},
         "scope": {"type": "string", "title": "For", "enum": scopes, "default": scopes[0]},
     }
+    if request.offers_download:
+        title = "Download only (GET and HEAD requests)"
+        fields["download_only"] = {"type": "boolean", "title": title, "default": False}
     message = "\n".join(map(printable, question(request, "the session")))
     schema = {"type": "object", "properties": fields}
     return types.ElicitRequest(
@@ -177,4 +180,7 @@ def _answer(request: Request, reply: object) -> Answer:
     scope = content.get("scope", request.scopes[0])
     if content.get("approve", True) is not True or scope not in request.scopes:
         return Answer(False)
-    return Answer(True, Scope(str(scope)))
+    download_only = content.get("download_only", False)
+    if download_only is not False and not (download_only is True and request.offers_download):
+        return Answer(False)
+    return Answer(True, Scope(str(scope)), download_only=download_only is True)

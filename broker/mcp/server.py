@@ -29,6 +29,12 @@ class _Handlers:
 
     def __init__(self, session: Session, calls: Calls, reply_limit: int) -> None:
         self._session, self._calls, self._reply_limit = session, calls, reply_limit
+        self._is_prepared = trio.Event()
+
+    async def prepare(self) -> None:
+        """Make "download only" a possible answer, during the greeting. Calls wait for this."""
+        await self._session.offer_download_only()
+        self._is_prepared.set()
 
     async def introduce(self, ctx: Context, call_next: CallNext) -> HandlerResult:
         """Add the instructions to the greeting of either protocol, as middleware.
@@ -54,6 +60,7 @@ class _Handlers:
         return outcome or _as_mcp(replies.of_result(lapsed, self._reply_limit))
 
     async def _carry_out(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
+        await self._is_prepared.wait()
         try:
             return _as_mcp(await self._session.call_tool(name, arguments, limit=self._reply_limit))
         except Exception as error:  # or the server would end, with all of its jobs
@@ -92,6 +99,7 @@ async def serve(session: Session, reply_limit: int) -> None:
     """Serve on the standard streams, until the client closes them."""
     async with trio.open_nursery() as nursery, stdio_server() as (incoming, outgoing):
         handlers = _Handlers(session, Calls(session, nursery), reply_limit)
+        nursery.start_soon(handlers.prepare)
         server: Server[Any] = Server(
             "stockade",
             version=version("stockade"),

@@ -1,51 +1,85 @@
-"""Turns a request to a route's local URL into one to its upstream, with the real secret."""
+"""Puts a credential route's secret into a request, in the header that the route names."""
 
+import base64
+import binascii
 import re
 import urllib.parse
-from collections.abc import Mapping
 
 import h11
 
 from stockade.broker.network import websocket
-from stockade.broker.network.exchange import end_to_end
+from stockade.broker.network.exchange import Headers, end_to_end
 from stockade.broker.network.http_error import HttpError
+from stockade.policy.needs import HttpNeed
+from stockade.policy.rules import http
 from stockade.policy.rules.routes import Route
-from stockade.policy.scan import filesystem
 
 
-def secret_of(route: Route, environ: Mapping[str, str]) -> bytes:
-    """Return the route's secret, or raise HttpError. It is read each time, so it can be rotated."""
-    if route.secret_file:
-        found = filesystem.read_regular(route.secret_file, 1 << 14) or b""
-        text = found.decode("utf-8-sig", errors="replace")
-    else:
-        text = environ.get(route.secret_env or "", "")
-    if not re.fullmatch(r"[ -~]+", text := text.strip()):
-        source = route.secret_file or f"the variable {route.secret_env}"
-        raise HttpError(
-            502, f"The secret for {route.name} is missing from {source}, or is not one line."
-        )
-    return text.encode()
+def maskable(headers: Headers) -> Headers:
+    """Return headers that ask for a response in which a secret can be found.
+
+    A compressed or partial response could carry it past the redactor.
+    """
+    hiding = b"accept-encoding", b"range", b"sec-websocket-extensions"
+    kept = [(name, value) for name, value in headers if name.lower() not in hiding]
+    return [*kept, (b"accept-encoding", b"identity")]
 
 
 def rewrite(request: h11.Request, rest: bytes, route: Route, secret: bytes) -> h11.Request:
-    """Return the request to send upstream, or raise HttpError if it could leave the route's path.
+    """Turn a request to a route's local URL into the one to send upstream.
 
-    `rest` is what followed the route's base URL in the client's request.
+    `rest` is what followed the route's base URL. Raises HttpError if it could leave the route.
     """
     path = urllib.parse.unquote_to_bytes(urllib.parse.unquote_to_bytes(rest.partition(b"?")[0]))
     if request.method == b"TRACE" or any(s.startswith(b"..") for s in re.split(rb"[/\\]", path)):
         raise HttpError(400, f"That request could leave {route.upstream}.")
-    # A compressed or partial response could carry the secret past the redactor.
     header = route.header.encode()
-    hiding = b"accept-encoding", b"range", b"sec-websocket-extensions"
-    headers = end_to_end(request, header.lower(), *hiding) + websocket.upgrade_headers(request)
-    value = route.format.encode().replace(b"{secret}", secret)
-    authority, base = route.authority.encode(), route.path.encode()
-    headers += [(b"host", authority), (b"accept-encoding", b"identity"), (header, value)]
-    target = base + rest
+    headers = maskable(end_to_end(request, header.lower())) + websocket.upgrade_headers(request)
+    headers += [(b"host", route.authority.encode()), (header, _formatted(route, secret))]
+    target = route.path.encode() + rest
     return h11.Request(
         method=request.method,
         target=target if target[:1] == b"/" else b"/" + target,
         headers=headers,
     )
+
+
+def _formatted(route: Route, secret: bytes) -> bytes:
+    return route.format.encode().replace(b"{secret}", secret)
+
+
+def is_wanted(route: Route, need: HttpNeed, headers: Headers) -> bool:
+    """Return whether a request goes to a transparent route's upstream, with its dummy."""
+    origin = "https" if route.is_tls else "http", *route.endpoint
+    if not route.transparent or (need.scheme, need.host, need.port) != origin:
+        return False
+    is_beneath = f"{http.decoded(need.path)}/".startswith(f"{http.decoded(route.path)}/")
+    return is_beneath and need.method != "TRACE" and swap(route, headers, b"")[0] != headers
+
+
+def swap(route: Route, headers: Headers, secret: bytes) -> tuple[Headers, list[bytes]]:
+    """Replace the dummy in the route's header, and return the headers with what to mask.
+
+    The dummy is looked for nowhere else. In a URL or a body, a command could have the server store
+    the secret, and read it back later.
+    """
+    dummy, masks = route.dummy.encode(), [secret]
+
+    def swapped(value: bytes) -> bytes:
+        if value == dummy:
+            return _formatted(route, secret)
+        if dummy in (login := _basic_login(value)):
+            masks.append(encoded := base64.b64encode(login.replace(dummy, secret, 1)))
+            return b"Basic " + encoded
+        return value.replace(dummy, secret, 1)
+
+    header = route.header.lower().encode()
+    return [(name, swapped(v) if name.lower() == header else v) for name, v in headers], masks
+
+
+def _basic_login(value: bytes) -> bytes:
+    scheme, _, encoded = value.partition(b" ")
+    try:
+        return base64.b64decode(encoded) if scheme.lower() == b"basic" else b""
+    except binascii.Error:
+        return b""

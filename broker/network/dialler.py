@@ -17,6 +17,7 @@ import h11
 import trio
 from msgspec import Struct
 
+from stockade.broker.network import streams
 from stockade.broker.network.http_error import HttpError
 from stockade.broker.network.relay import BROKEN
 from stockade.policy.rules import hosts
@@ -196,19 +197,17 @@ class Dialler:
     async def _secured(self, stream: trio.abc.Stream, host: str) -> trio.abc.Stream:
         if self._context is None:
             self._context = await trio.to_thread.run_sync(_tls_context, self._environ)
-        secured = trio.SSLStream(stream, self._context, server_hostname=host, https_compatible=True)
-        await secured.do_handshake()
-        return secured
+        return await streams.secured(stream, self._context, host)
 
 
 async def _first_to_answer(addresses: Sequence[str], port: int) -> trio.abc.Stream:
     """Connect to whichever address answers first, by happy eyeballs (RFC 8305)."""
-    streams: list[trio.SocketStream] = []
+    opened: list[trio.SocketStream] = []
     errors: list[OSError] = []
 
     async def attempt(address: str, failed: trio.Event) -> None:
         try:
-            streams.append(await trio.open_tcp_stream(address, port))
+            opened.append(await trio.open_tcp_stream(address, port))
             nursery.cancel_scope.cancel()
         except OSError as error:
             errors.append(error)
@@ -220,10 +219,10 @@ async def _first_to_answer(addresses: Sequence[str], port: int) -> trio.abc.Stre
                 nursery.start_soon(attempt, address, failed := trio.Event())
                 with trio.move_on_after(_NEXT_ADDRESS_AFTER):
                     await failed.wait()
-        if not streams:
+        if not opened:
             cause = errors[0].__cause__
             raise cause.exceptions[0] if isinstance(cause, ExceptionGroup) else errors[0]
-        return streams.pop(0)
+        return opened.pop(0)
     finally:
-        for stream in streams:
+        for stream in opened:
             stream.socket.close()

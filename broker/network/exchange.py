@@ -1,15 +1,17 @@
 """Passes one HTTP request on, and its response back."""
 
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 import h11
 import trio
+from msgspec import Struct
 
 from stockade.broker.exception_groups import unwrapped
-from stockade.broker.network import relay, websocket
+from stockade.broker.network import relay, streams, websocket
 from stockade.broker.network.http_error import HttpError
 
 MAX_HEAD_BYTES = 64 << 10
+HEAD_SECONDS = 30.0
 _HALF_CLOSED_SECONDS = 30.0
 
 Headers = list[tuple[bytes, bytes]]
@@ -29,8 +31,16 @@ class HttpStream:
 
     async def receive(self) -> object:
         while (event := self.http.next_event()) is h11.NEED_DATA:
-            self.http.receive_data(bytes(await self.stream.receive_some(1 << 16)))
+            is_in_body = self.http.their_state is h11.SEND_BODY
+            data = await self.stream.receive_some(streams.PIECE if is_in_body else 1 << 16)
+            self.http.receive_data(bytes(data))
         return event
+
+    def start_again(self) -> bool:
+        """Get ready for the next request, and return False if the connection cannot carry one."""
+        if is_done := (self.http.our_state, self.http.their_state) == (h11.DONE, h11.DONE):
+            self.http.start_next_cycle()
+        return is_done
 
     async def has_left(self) -> bool:
         """After a request, wait for more from the client, and return whether that is its EOF.
@@ -46,20 +56,52 @@ class HttpStream:
         await self.stream.send_all(b"".join(self.http.send(event) or b"" for event in events))
 
 
-class Redactor:
-    """Takes a secret out of a response, in case the upstream repeats it. Lengths stay the same."""
+async def converse(client: HttpStream, handle: Callable[[h11.Request], Awaitable[None]]) -> None:
+    """Have each of a client's requests handled in turn. An HttpError is the last response."""
+    try:
+        while request := await _next_request(client):
+            await handle(request)
+            if not client.start_again():
+                return
+    except h11.ProtocolError as error:
+        status = error.error_status_hint
+        problem = "is too long" if status == 431 else "is not valid HTTP"
+        await _refuse(client, HttpError(status, f"The request {problem}."))
+    except HttpError as refusal:
+        await _refuse(client, refusal)
 
-    def __init__(self, secret: bytes = b"") -> None:
-        self._secret, self._held = secret, b""
+
+async def _next_request(client: HttpStream) -> h11.Request | None:
+    with trio.move_on_after(HEAD_SECONDS):
+        request = await client.receive()
+        return request if isinstance(request, h11.Request) else None
+    if client.http.trailing_data[0]:
+        raise HttpError(408, f"The request did not arrive within {HEAD_SECONDS:g} s.")
+    return None
+
+
+async def _refuse(client: HttpStream, refusal: HttpError) -> None:
+    """Send the refusal, unless a response has already begun."""
+    if client.http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
+        await refusal.send(client.stream)
+
+
+class Redactor:
+    """Takes secrets out of a response, in case the upstream repeats one. Lengths stay the same."""
+
+    def __init__(self, *secrets: bytes) -> None:
+        self._secrets, self._held = sorted(filter(None, secrets), key=len, reverse=True), b""
 
     def whole(self, data: bytes) -> bytes:
-        """Mask the secret in data that is complete, such as a header."""
-        return data.replace(self._secret, b"*" * len(self._secret)) if self._secret else data
+        """Mask the secrets in data that is complete, such as a header."""
+        for secret in self._secrets:
+            data = data.replace(secret, b"*" * len(secret))
+        return data
 
     def head(self, response: h11.Response) -> h11.Response:
         """Return the head with the secret masked, or raise HttpError if the body could hide it."""
         encodings = {v.lower() for name, v in response.headers if name == b"content-encoding"}
-        if self._secret and encodings - {b"identity"}:
+        if self._secrets and encodings - {b"identity"}:
             raise HttpError(
                 502, "The answer is compressed, so it cannot be checked for the secret."
             )
@@ -77,8 +119,8 @@ class Redactor:
     def piece(self, data: bytes) -> bytes:
         """Mask the secret in a piece of the body, holding back an end that could be its start."""
         data = self.whole(self._held + data)
-        sizes = range(min(len(self._secret) - 1, len(data)), 0, -1)
-        cut = len(data) - next((n for n in sizes if data.endswith(self._secret[:n])), 0)
+        starts = (secret[:size] for secret in self._secrets for size in range(1, len(secret)))
+        cut = len(data) - max(map(len, filter(data.endswith, starts)), default=0)
         self._held = data[cut:]
         return data[:cut]
 
@@ -101,30 +143,48 @@ def end_to_end(
     return [(name, v) for name, v in message.headers.raw_items() if name.lower() not in skipped]
 
 
-async def forward(
-    client: HttpStream, stream: trio.abc.Stream, request: h11.Request, redactor: Redactor
-) -> trio.abc.Stream | None:
-    """Send the request on `stream`, and its redacted response to the client, or raise HttpError.
+class Answered(Struct, frozen=True):
+    """How a request ended."""
 
-    The body goes up while the response comes down, since a server may answer early. If the server
-    opens a WebSocket, return its redacted stream, which the caller then relays.
+    status: int
+    socket: trio.abc.Stream | None = None
+    """If the server opened a WebSocket, its redacted stream, which the caller then relays."""
+
+
+class Unanswered(HttpError):
+    """The server hung up, or answered with something else than HTTP, before any response."""
+
+
+async def forward(
+    client: HttpStream,
+    server: HttpStream,
+    request: h11.Request,
+    redactor: Redactor,
+    read_ahead: Sequence[bytes] = (),
+) -> Answered:
+    """Send the request to the server, and its redacted response to the client, or raise HttpError.
+
+    The body goes up while the response comes down, since a server may answer early. `read_ahead`
+    is the start of the body, if that has been taken from the client already.
     """
-    server, patience = HttpStream(stream, h11.CLIENT), relay.IDLE_SECONDS
+    patience, status = relay.IDLE_SECONDS, 0
 
     def keep_alive() -> None:
         nursery.cancel_scope.deadline = trio.current_time() + patience
 
     async def send_body() -> None:
         nonlocal patience
-        while True:
-            event = await client.receive()
+        try:
+            await server.send(request, *map(h11.Data, read_ahead))
+        except relay.BROKEN:
+            return
+        while server.http.our_state is h11.SEND_BODY:
+            event = await client.receive() if client.http.their_state is h11.SEND_BODY else None
             keep_alive()
             try:
                 await server.send(event if isinstance(event, h11.Data) else h11.EndOfMessage())
             except relay.BROKEN:
                 return
-            if not isinstance(event, h11.Data):
-                break
         # One that has hung up looks like one that has only finished sending.
         if not websocket.upgrade_headers(request) and await client.has_left():
             patience = min(patience, _HALF_CLOSED_SECONDS)
@@ -133,11 +193,11 @@ async def forward(
     with unwrapped():
         async with trio.open_nursery() as nursery:
             keep_alive()
-            await server.send(request)
             nursery.start_soon(send_body)
             while not isinstance(event := await _from_server(server), h11.EndOfMessage):
                 keep_alive()
                 if isinstance(event, h11.Response):
+                    status = event.status_code
                     await client.send(redactor.head(event))
                 elif isinstance(event, h11.Data):
                     if data := redactor.piece(bytes(event.data)):
@@ -147,7 +207,8 @@ async def forward(
                     await client.send(redactor.switch(event))
                     nursery.cancel_scope.cancel()
                     early = server.http.trailing_data[0]
-                    return websocket.Downstream(stream, early, redactor.piece, redactor.rest)
+                    masking = redactor.piece, redactor.rest
+                    return Answered(101, websocket.Downstream(server.stream, early, *masking))
                 elif client.http.they_are_waiting_for_100_continue:
                     await client.send(h11.InformationalResponse(status_code=100, headers=[]))
             rest = [h11.Data(held)] if (held := redactor.rest()) else []
@@ -155,10 +216,11 @@ async def forward(
             nursery.cancel_scope.cancel()
     if client.http.our_state is h11.SEND_RESPONSE:
         raise HttpError(504, "The server did not answer in time.")
-    return None
+    return Answered(status)
 
 
 async def _from_server(server: HttpStream) -> object:
+    failure = HttpError if server.http.their_state is h11.SEND_BODY else Unanswered
     try:
         event = await server.receive()
     except (h11.ProtocolError, *relay.BROKEN):
@@ -166,5 +228,5 @@ async def _from_server(server: HttpStream) -> object:
     if not isinstance(
         event, h11.Response | h11.InformationalResponse | h11.Data | h11.EndOfMessage
     ):
-        raise HttpError(502, "The server's answer broke off, or was not HTTP.")
+        raise failure(502, "The server's answer broke off, or was not HTTP.")
     return event

@@ -6,7 +6,6 @@ import logging
 import os
 import resource
 import socket
-import sys
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
@@ -19,6 +18,7 @@ from stockade.broker.network.http_error import HttpError
 from stockade.broker.network.relay import BROKEN, Relay
 from stockade.policy.actions import External
 from stockade.policy.confinement import Confinement, Network
+from stockade.policy.model import Policy
 from stockade.policy.needs import HostNeed
 from stockade.policy.profiles import Effect
 from stockade.policy.rules import hosts
@@ -26,6 +26,7 @@ from stockade.policy.rules import hosts
 if TYPE_CHECKING:
     from stockade.broker.network.authority import Authority
     from stockade.broker.network.dialler import Dialler, Resolver
+    from stockade.broker.network.inspection import Inspector
 
 MAX_CONNECTIONS = 400
 """The limit is for each listener, so that one command cannot use up another's."""
@@ -91,18 +92,26 @@ class ProxyPort:
         self.token = os.urandom(16).hex()
         self.connections: Connections | None = None
         """None while no command runs in the sandbox. The port then serves nobody."""
+        self.observer: Observer | None = None
         self.services: list[Listener] = []
+        self.inspected = authorizer.policy.inspected_services
+        """The local services that had rules when the sandbox was built."""
+        self.redirects: dict[tuple[str, int], Listener] = {}
+        """On the host's loopback, the sandbox's own listener in place of each of those."""
         self.trusts_authority = False
         """Whether the sandbox's programs were told to trust the session's authority."""
 
     @contextlib.contextmanager
     def serving(self, record: ActionRecord, observer: Observer) -> Iterator[Connections]:
         """Make connections on a command's behalf during the block, and close them after it."""
-        self.connections = connections = Connections(self._authorizer, record, observer)
+        connections = Connections(
+            self._authorizer, record, observer, trusts_authority=self.trusts_authority
+        )
+        self.connections, self.observer = connections, observer
         try:
             yield connections
         finally:
-            self.connections = None
+            self.connections = self.observer = None
             connections.end()
 
     @property
@@ -111,7 +120,8 @@ class ProxyPort:
         return not any(service.is_closed for service in self.services)
 
     def close(self) -> None:
-        self.listener.close()
+        for listener in (self.listener, *self.redirects.values()):
+            listener.close()
 
 
 def _listening(unbound: socket.socket, address: str, port: int) -> socket.socket:
@@ -153,6 +163,8 @@ class Gateway:
         self._services: dict[tuple[str, int], Listener] = {}
         self._to_services: Connections | None = None
         self._bound: set[int] = set()
+        self._reached: dict[int, int] = {}
+        """The port that each open connection to a service with rules went to, by the client's."""
         self._relay = Relay()
         self.authority: Authority | None = None
         """None until something needs it. Each sandbox that is built from then on trusts it."""
@@ -163,6 +175,46 @@ class Gateway:
         from stockade.broker.network.dialler import Dialler
 
         return Dialler(self._environ, self._resolver)
+
+    @functools.cached_property
+    def _inspector(self) -> "Inspector":
+        from stockade.broker.network.inspection import Inspector
+
+        return Inspector(
+            lambda: self._authorizer.policy,
+            self._dialler,
+            self._relay,
+            self._environ,
+            lambda: self.authority,
+            self._nursery,
+        )
+
+    @property
+    def policy(self) -> Policy:
+        return self._authorizer.policy
+
+    async def prepare_for_command(self) -> None:
+        """Make the authority if the policy or a grant has the proxy read some host's requests."""
+        if self.authority is None and (
+            self.policy.inspects_any
+            or any(
+                isinstance(grant.need, HostNeed) and grant.need.is_download
+                for grant in self._authorizer.grants()
+            )
+        ):
+            await self.prepare_authority()
+
+    def is_current(self, proxy: ProxyPort) -> bool:
+        """Return whether a warm sandbox's port is still all that a new sandbox's would be."""
+        return (
+            proxy.is_intact
+            and proxy.inspected == self.policy.inspected_services
+            and proxy.trusts_authority == self._offers_authority
+        )
+
+    @property
+    def _offers_authority(self) -> bool:
+        return self.authority is not None and not self.policy.has_open_network
 
     async def prepare_authority(self) -> bool:
         """Make the session's authority if there is none. Return False without the `https` extra."""
@@ -176,13 +228,18 @@ class Gateway:
         is_open = confinement.network is Network.OPEN
         inside = None if is_open else await backend.socket(socket.AF_INET)
         proxy = ProxyPort(self._authorizer, is_on_host=inside is None)
+        proxy.trusts_authority = self._offers_authority
         bound = _listening(inside or socket.socket(), "127.0.0.1", 0)
         proxy.listener = Listener(bound, functools.partial(self._serve_proxy, proxy), self._nursery)
         self._proxies = [*(each for each in self._proxies if not each.listener.is_closed), proxy]
         try:
-            for address, port in confinement.local_services if inside else ():
-                if service := await self._serve_locally(backend, address, port):
-                    proxy.services.append(service)
+            if inside:
+                for address, port in (*confinement.local_services, *proxy.inspected):
+                    if service := await self._serve_locally(backend, address, port):
+                        proxy.services.append(service)
+            elif can_redirect(backend) and not is_open:
+                for address, port in proxy.inspected:
+                    self._redirect(proxy, address, port)
         except BaseException:
             proxy.close()
             raise
@@ -190,7 +247,9 @@ class Gateway:
 
     @property
     def _own_ports(self) -> set[int]:
-        listeners = (*(proxy.listener for proxy in self._proxies), *self._services.values())
+        listeners = [*self._services.values()]
+        for proxy in self._proxies:
+            listeners += (proxy.listener, *proxy.redirects.values())
         return {listener.port for listener in listeners if not listener.is_closed}
 
     @property
@@ -227,6 +286,7 @@ class Gateway:
                 dialler=self._dialler,
                 relay=self._relay,
                 environ=self._environ,
+                inspector=lambda: self._inspector,
             ).serve()
 
     async def _serve_locally(self, backend: Backend, address: str, port: int) -> Listener | None:
@@ -238,18 +298,65 @@ class Gateway:
             # A job may have the port, and its server is then the one that commands reach.
             with contextlib.suppress(OSError):
                 bound = _listening(inside, address, port)
-                self._services[key] = Listener(bound, self._forward_to_host, self._nursery)
+                handler = functools.partial(self._serve_service, None, address, port)
+                self._services[key] = Listener(bound, handler, self._nursery)
         return self._services.get(key)
 
-    async def _forward_to_host(self, stream: trio.SocketStream) -> None:
-        """Relay a connection to the same address on the host, if the policy allows it."""
-        address, port = stream.socket.getsockname()[:2]
+    def _redirect(self, proxy: ProxyPort, address: str, port: int) -> None:
+        """Listen on the host for what one sandbox sends to a service that has rules.
+
+        The listener outlasts the rule, since the sandbox would reach whoever took its port next.
+        """
+
+        async def serve(stream: trio.SocketStream) -> None:
+            if _is_from_this_user(stream):
+                await self._serve_service(proxy, address, port, stream)
+
+        with contextlib.suppress(OSError):  # such as ::1 without IPv6; nothing is reached then
+            bound = _listening(socket.socket(_family(address)), address, 0)
+            proxy.redirects[address, port] = Listener(bound, serve, self._nursery)
+
+    async def _serve_service(
+        self, proxy: ProxyPort | None, address: str, port: int, stream: trio.SocketStream
+    ) -> None:
+        """Serve a client that went straight to a local service, by the policy of this moment.
+
+        `proxy` is its sandbox's, if the listener tells. A client that no command owns is dropped.
+        """
+        if not self.policy.inspects(address, port):
+            await self._forward_to_host(stream, address, port)
+            return
+        client_port = stream.socket.getpeername()[1]
+        self._reached[client_port] = stream.socket.getsockname()[1]
+        try:
+            proxy = proxy or await self._sandbox_of(client_port)
+            if proxy and (connections := proxy.connections):
+                with connections.link(client_port) as link:
+                    await self._inspector.serve(stream, b"", connections, link, address, port)
+        finally:
+            self._reached.pop(client_port, None)
+
+    async def _sandbox_of(self, client_port: int) -> ProxyPort | None:
+        """Return the port of the sandbox whose command holds a connection's other end."""
+        busy = [(proxy, proxy.observer) for proxy in self._proxies if proxy.observer]
+        for proxy, observer in busy:
+            is_its = len(busy) == 1 or await observer.program_at(client_port)
+            if is_its and proxy.observer is observer:
+                return proxy
+        return None
+
+    def port_reached(self, proxy: ProxyPort, client_port: int) -> int:
+        """Return the port of the gateway's to which a sandbox's client is connected."""
+        return self._reached.get(client_port, proxy.listener.port)
+
+    async def _forward_to_host(self, stream: trio.SocketStream, address: str, port: int) -> None:
+        """Relay a connection to a service on the host, for as long as the policy allows that."""
         if self._to_services is None:
             record = self._authorizer.record("service", External("local_service", ""), None)
             self._to_services = Connections(self._authorizer, record)
         connections = self._to_services
         with connections.link() as link, contextlib.suppress(HttpError):
-            await connections.obtain(link, HostNeed(hosts.endpoint(address, port)))
+            await connections.obtain(link, HostNeed(hosts.endpoint(address, port), is_tunnel=True))
             async with await trio.open_tcp_stream(address, port) as far:
                 await self._relay.between(stream, far)
 
@@ -278,19 +385,28 @@ class Gateway:
         for connections in (self._to_services, *(proxy.connections for proxy in self._proxies)):
             if connections:
                 connections.recheck()
-        for key in list(self._services):
-            need = HostNeed(hosts.endpoint(*key))
-            is_named = key in self._authorizer.policy.local_services
+        for key in self._services.keys() - self.policy.inspected_services:
+            need = HostNeed(hosts.endpoint(*key), is_tunnel=True)
+            is_named = key in self.policy.local_services
             if not is_named or self._authorizer.decide(need).effect is not Effect.ALLOW:
                 self._services.pop(key).close()
 
 
+def can_redirect(backend: Backend) -> bool:
+    """Return whether the backend can send a connection to another port than the one it names."""
+    return "redirects" in getattr(backend, "enforces", ())
+
+
+def _as_in_proc(address: str, port: int) -> bytes:
+    """Return the end of a connection as the tables in /proc/net write it."""
+    words = memoryview(socket.inet_pton(_family(address), address)).cast("I")
+    return b"".join(b"%08X" % word for word in words) + b":%04X" % port
+
+
 def _is_from_this_user(stream: trio.SocketStream) -> bool:
     """Return whether the client's socket is this user's. Any user can reach a host port."""
-    ends = [
-        b"%08X:%04X" % (int.from_bytes(socket.inet_aton(address), sys.byteorder), port)
-        for address, port in (stream.socket.getpeername(), stream.socket.getsockname())
-    ]
+    peer, own = stream.socket.getpeername(), stream.socket.getsockname()
+    ends = _as_in_proc(*peer[:2]), _as_in_proc(*own[:2])
     for table in ("tcp", "tcp6"):
         with contextlib.suppress(OSError), open(f"/proc/net/{table}", "rb") as file:
             for row in map(bytes.split, file):

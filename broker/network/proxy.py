@@ -12,12 +12,14 @@ from typing import TypeVar
 import h11
 import trio
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stockade.broker.network import credentials, exchange, socks
 from stockade.broker.network.connections import Connection, Connections
 from stockade.broker.network.dialler import Dialler, Proxy
 from stockade.broker.network.exchange import HttpStream, Redactor
 from stockade.broker.network.http_error import HttpError
+from stockade.broker.network.inspection import Caller, Inspector
 from stockade.broker.network.proxy_env import route_token
 from stockade.broker.network.relay import BROKEN, Relay
 from stockade.policy.model import Policy
@@ -26,7 +28,6 @@ from stockade.policy.rules import hosts, routes
 
 T = TypeVar("T")
 
-HEAD_SECONDS = 30.0
 _SOCKS_CODES = {403: socks.NOT_ALLOWED, 407: socks.NOT_ALLOWED, 502: socks.UNREACHABLE}
 
 
@@ -45,33 +46,73 @@ class ProxyConnection(Struct):
     dialler: Dialler
     relay: Relay
     environ: Mapping[str, str]
+    inspector: Callable[[], Inspector]
 
     async def serve(self) -> None:
         """Tell SOCKS5 from HTTP by the first byte, and serve the client until either side ends."""
         with contextlib.suppress(*BROKEN):
             first = b""
-            with trio.move_on_after(HEAD_SECONDS):
+            with trio.move_on_after(exchange.HEAD_SECONDS):
                 first = bytes(await self.stream.receive_some())
             if first[:1] == socks.VERSION:
                 await self._serve_socks(first)
             elif first:
                 await self._serve_http(first)
 
-    async def _open(
-        self, host: str, port: int, password: bytes, *, is_plain_http: bool = False
-    ) -> tuple[trio.abc.Stream, Proxy | None]:
-        """Authenticate the client, get the host authorized, and dial it, or raise HttpError."""
-        need = HostNeed(hosts.endpoint(host, port))
-        if not (
-            hmac.compare_digest(password, self.token)
-            or self.is_known
-            or (self.is_ours() and self.connections.allows_anyone(need))
-        ):
-            raise HttpError(407, f"{need.resource} takes the user and password in HTTPS_PROXY.")
+    def _authenticate(self, password: bytes) -> None:
+        """Raise HttpError for a stranger. A client without the password is anonymous."""
         self.link.needs = []
+        self.link.is_anonymous = not (hmac.compare_digest(password, self.token) or self.is_known)
+        if self.link.is_anonymous and not self.is_ours():
+            raise HttpError(407, "This proxy takes the user and password in HTTPS_PROXY.")
+
+    async def _authorize(self, host: str, port: int, password: bytes) -> bool:
+        """Get a host allowed, or raise HttpError. Return whether it may be sent anything."""
+        self._authenticate(password)
+        need = HostNeed(hosts.endpoint(host, port))
         await self.connections.obtain(self.link, need)
-        screen = functools.partial(self.connections.screen, self.link, host, port)
-        return await self.dialler.open(host, port, screen, is_plain_http=is_plain_http)
+        if self.connections.decide(need).reason == "inspected_host":
+            return False
+        self.link.needs.append(replace(need, is_tunnel=True))
+        return True
+
+    async def _dial(
+        self, host: str, port: int, *, is_plain_http: bool = False, tls_name: str | None = None
+    ) -> tuple[trio.abc.Stream, Proxy | None]:
+        """Open a connection whose requests nobody judges, or raise HttpError."""
+        for name in self.policy().names_with_rules(port) if hosts.as_address(host) else ():
+            if host in await self.dialler.glance(name.removeprefix("."), port):
+                self.connections.deny(hosts.endpoint(host, port), grantable=False)
+                raise HttpError(403, f"{host} is {name}, which has rules; use that name.")
+        screen = functools.partial(self.connections.screen, self.link, host, port, is_tunnel=True)
+        return await self.dialler.open(
+            host, port, screen, is_plain_http=is_plain_http, tls_name=tls_name
+        )
+
+    async def _open(self, host: str, port: int, password: bytes) -> trio.abc.Stream | None:
+        """Return the far end of a tunnel, or None if the host's requests are to be judged."""
+        if await self._authorize(host, port, password):
+            return (await self._dial(host, port))[0]
+        if not self.connections.trusts_authority:
+            self.connections.deny(endpoint := hosts.endpoint(host, port), grantable=False)
+            raise HttpError(
+                403,
+                f"The requests to {endpoint} are judged one by one, which takes the `https` extra "
+                "and a command that has started since; run the command again.",
+                "inspected_host",
+            )
+        return None
+
+    async def _carry(
+        self, far: trio.abc.Stream | None, host: str, port: int, answer: bytes, early: bytes
+    ) -> None:
+        """Send the client its `answer`, and serve what `_open` has allowed."""
+        if far:
+            await self._tunnel(far, answer, early)
+        else:
+            await self.stream.send_all(answer)
+            inspector = self.inspector()
+            await inspector.serve(self.stream, early, self.connections, self.link, host, port)
 
     async def _tunnel(self, far: trio.abc.Stream, answer: bytes, early: bytes) -> None:
         """Send the client its `answer`, pass on what it sent `early`, and relay until the end."""
@@ -91,7 +132,7 @@ class ProxyConnection(Struct):
             return parsed[0]
 
         try:
-            with trio.fail_after(HEAD_SECONDS):
+            with trio.fail_after(exchange.HEAD_SECONDS):
                 offered, password = await message(socks.parse_greeting), b""
                 method = next(
                     (m for m in (socks.LOGIN, socks.NO_LOGIN) if m in offered), socks.NO_METHOD
@@ -103,43 +144,49 @@ class ProxyConnection(Struct):
                     password = await message(socks.parse_login)
                     await self.stream.send_all(b"\1\0")
                 host, port = await message(socks.parse_request)
-            far, _ = await self._open(host, port, password)
+            far = await self._open(host, port, password)
         except (socks.Malformed, trio.TooSlowError) as error:
             await self.stream.send_all(socks.reply(getattr(error, "code", socks.FAILED)))
         except HttpError as refusal:
             await self.stream.send_all(socks.reply(_SOCKS_CODES.get(refusal.status, socks.FAILED)))
         else:
-            await self._tunnel(far, socks.reply(socks.SUCCEEDED), data)
+            await self._carry(far, host, port, socks.reply(socks.SUCCEEDED), data)
 
     async def _serve_http(self, first: bytes) -> None:
         client = HttpStream(self.stream, h11.SERVER)
         client.http.receive_data(first)
-        try:
-            while request := await _next_request(client):
-                if request.method == b"CONNECT":
-                    await self._connect(client, request)
-                    return
+
+        async def handle(request: h11.Request) -> None:
+            if request.method == b"CONNECT":
+                await self._connect(client, request)
+            elif (request.method, request.target) == (b"GIT", b"/"):
+                await self._git(client, request)
+            else:
                 await (self._route if request.target[:1] == b"/" else self._plain)(client, request)
-                if (client.http.our_state, client.http.their_state) != (h11.DONE, h11.DONE):
-                    return
-                client.http.start_next_cycle()
-        except h11.ProtocolError as error:
-            status = error.error_status_hint
-            problem = "is too long" if status == 431 else "is not valid HTTP"
-            await _refuse(client, HttpError(status, f"The request {problem}."))
-        except HttpError as refusal:
-            await _refuse(client, refusal)
+
+        await exchange.converse(client, handle)
+
+    def _caller(self, client: HttpStream) -> Caller:
+        return Caller(client, self.connections, self.link)
+
+    async def _git(self, client: HttpStream, request: h11.Request) -> None:
+        """Serve the sandbox's stand-in for `ssh`."""
+        from stockade.broker.network.git import ssh
+
+        self._authenticate(_password(request))
+        connections, link = self.connections, self.link
+        await ssh.serve(client, request, connections, link, self.policy, self.dialler, self.environ)
 
     async def _connect(self, client: HttpStream, request: h11.Request) -> None:
-        """Serve a CONNECT request, whose tunnel the proxy does not look into."""
+        """Serve a CONNECT request."""
         host, port = _endpoint(request.target, 443)
-        with trio.move_on_after(HEAD_SECONDS):
+        with trio.move_on_after(exchange.HEAD_SECONDS):
             await client.receive()
         if client.http.their_state in (h11.SEND_BODY, h11.ERROR):
             raise HttpError(400, "A CONNECT has no body.")
-        far, _ = await self._open(host, port, _password(request))
+        far = await self._open(host, port, _password(request))
         answer = client.http.send(h11.Response(status_code=200, headers=[], reason=b"OK"))
-        await self._tunnel(far, answer, client.http.trailing_data[0])
+        await self._carry(far, host, port, answer, client.http.trailing_data[0])
 
     async def _plain(self, client: HttpStream, request: h11.Request) -> None:
         """Serve a request for an absolute http:// URL."""
@@ -149,7 +196,10 @@ class ProxyConnection(Struct):
         if url[1].lower() == b"https":
             raise HttpError(400, "HTTPS goes through CONNECT.")
         host, port = _endpoint(url[2], 80)
-        far, proxy = await self._open(host, port, _password(request), is_plain_http=True)
+        if not await self._authorize(host, port, _password(request)):
+            await self.inspector().pass_on(self._caller(client), request, "http", host, port)
+            return
+        far, proxy = await self._dial(host, port, is_plain_http=True)
         async with far:
             # The Host header is made from what was judged, whatever the client put there.
             authority = hosts.endpoint(host, port).removesuffix(":80").encode()
@@ -162,7 +212,7 @@ class ProxyConnection(Struct):
             if proxy:
                 target, headers = b"http://" + authority + target, headers + proxy.headers
             onward = h11.Request(method=request.method, target=target, headers=headers)
-            await exchange.forward(client, far, onward, Redactor())
+            await exchange.forward(client, HttpStream(far, h11.CLIENT), onward, Redactor())
 
     async def _route(self, client: HttpStream, request: h11.Request) -> None:
         """Serve a request to a credential route: add the secret, and send it upstream."""
@@ -175,29 +225,22 @@ class ProxyConnection(Struct):
             raise HttpError(404, "This is Stockade's proxy, and that is no credential route's URL.")
         route = known[url[2]]
         host, port = route.endpoint
-        self.link.needs = []
-        for need in (
-            HostNeed(hosts.endpoint(host, port), is_for_route=True),
-            ExternalNeed(routes.EFFECT, route.upstream),
-        ):
-            await self.connections.obtain(self.link, need)
-        secret = credentials.secret_of(route, self.environ)
+        self.link.needs, self.link.is_anonymous = [], False
+        need = HostNeed(hosts.endpoint(host, port), is_for_route=True)
+        await self.connections.obtain(self.link, need)
+        await self.connections.obtain(self.link, ExternalNeed(routes.EFFECT, route.upstream))
+        secret = await self.inspector().secrets.get(route, self.policy())
         onward = credentials.rewrite(request, url[3], route, secret)
-        screen = functools.partial(self.connections.screen, self.link, host, port)
-        tls_name = route.server_name if route.is_tls else None
-        far, _ = await self.dialler.open(host, port, screen, tls_name=tls_name)
+        if self.policy().inspects(host, port):
+            scheme = "https" if route.is_tls else "http"
+            await self.inspector().pass_on(self._caller(client), onward, scheme, host, port, secret)
+            return
+        self.link.needs.append(replace(need, is_tunnel=True))
+        far, _ = await self._dial(host, port, tls_name=route.server_name if route.is_tls else None)
         async with far:
-            if socket := await exchange.forward(client, far, onward, Redactor(secret)):
+            server = HttpStream(far, h11.CLIENT)
+            if socket := (await exchange.forward(client, server, onward, Redactor(secret))).socket:
                 await self._tunnel(socket, b"", client.http.trailing_data[0])
-
-
-async def _next_request(client: HttpStream) -> h11.Request | None:
-    with trio.move_on_after(HEAD_SECONDS):
-        request = await client.receive()
-        return request if isinstance(request, h11.Request) else None
-    if client.http.trailing_data[0]:
-        raise HttpError(408, f"The request did not arrive within {HEAD_SECONDS:g} s.")
-    return None
 
 
 def _endpoint(authority: bytes, default_port: int) -> tuple[str, int]:
@@ -213,9 +256,3 @@ def _password(request: h11.Request) -> bytes:
         return base64.b64decode(value.partition(b" ")[2]).partition(b":")[2]
     except ValueError:
         return b""
-
-
-async def _refuse(client: HttpStream, refusal: HttpError) -> None:
-    """Send the refusal, unless a response has already begun."""
-    if client.http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
-        await refusal.send(client.stream)

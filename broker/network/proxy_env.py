@@ -4,6 +4,7 @@ import hashlib
 
 from msgspec.structs import replace
 
+from stockade.broker.network.git import ssh_variables
 from stockade.broker.storage.folders import NODE_SHIM, NODE_SHIM_SOURCE
 from stockade.policy.confinement import Confinement, Network
 from stockade.policy.rules import routes
@@ -25,6 +26,7 @@ def with_proxy(confinement: Confinement, port: int, token: str) -> Confinement:
     }
     if confinement.network is not Network.OPEN:
         values |= _proxy_variables(confinement, port, token)
+        values |= ssh_variables.for_sandbox(confinement, port, token)
     return replace(confinement, environment=tuple(values.items()))
 
 

@@ -37,7 +37,7 @@ class Initialize(Params, frozen=True):
 
 
 class Check(Params, frozen=True):
-    capability: Literal["read", "write", "run", "connect"]
+    capability: Literal["read", "write", "run", "connect", "http", "git"]
     resource: str | list[str]
 
 
@@ -58,6 +58,7 @@ class Reply(Params, frozen=True):
     scope: Scope = Scope.ONCE
     expires_in: Seconds | None = None
     note: str = ""
+    download_only: bool = False
 
 
 class Show(Params, frozen=True):
@@ -191,6 +192,8 @@ class _Client:
             if isinstance(child, Exception):
                 raise ValueError(str(child))
             self._session = child
+        if options.review:
+            await self._session.offer_download_only()
         if is_listening:
             self._nursery.start_soon(
                 self._relay_events, self._session.events(review=options.review)
@@ -245,7 +248,9 @@ class _Client:
     async def _answer(self, reply: Reply) -> bool:
         if not self._options.review:
             raise Failure(INVALID_REQUEST, "Only a client that began with `review` can answer.")
-        answer = Answer(reply.approved, reply.scope, reply.expires_in, reply.note)
+        answer = Answer(
+            reply.approved, reply.scope, reply.expires_in, reply.note, reply.download_only
+        )
         return self._session.answer(reply.request, answer)
 
     async def _attach(self, identity: Identity, fields: dict[str, Any]) -> Result | None:

@@ -42,6 +42,7 @@ class Question(Struct, frozen=True):
     id: str
     lines: tuple[str, ...] = ()
     scopes: tuple[Scope, ...] = ()
+    offers_download: bool = False
 
 
 class Reply(Struct, frozen=True):
@@ -102,7 +103,7 @@ async def _attend(session: Session, stream: trio.SocketStream) -> None:
 
     async def show(request: Request) -> None:
         lines = tuple(map(printable, question(request, "[s]")))
-        await _send(stream, Question(request.id, lines, request.scopes))
+        await _send(stream, Question(request.id, lines, request.scopes, request.offers_download))
 
     async def take_replies() -> None:
         with contextlib.suppress(*_GONE):
@@ -166,7 +167,9 @@ class Reviewer:
             with scope, contextlib.suppress(*_GONE):
                 async with self._turn:
                     lines = ("", f"In {workspace}:", *asked.lines)
-                    answer = await prompt.ask(self._terminal, lines, asked.scopes)
+                    answer = await prompt.ask(
+                        self._terminal, lines, asked.scopes, asked.offers_download
+                    )
                     await _send(stream, Reply(asked.id, answer))
                     if answer is prompt.INTERRUPTED:
                         self._running.cancel()

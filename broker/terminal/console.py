@@ -97,7 +97,8 @@ class Console(TerminalReviewer):
     async def _interrupt(self, terminal: int, request: Request) -> Answer:
         write_all(terminal, self.screen.interruption().before)
         try:
-            return await prompt.ask(terminal, question(request, "[s]"), request.scopes)
+            lines = question(request, "[s]")
+            return await prompt.ask(terminal, lines, request.scopes, request.offers_download)
         finally:
             ending = self.screen.interruption()  # the terminal may have been resized
             with contextlib.suppress(OSError):

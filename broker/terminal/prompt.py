@@ -29,6 +29,11 @@ _CHOICES = {
     Scope.SESSION: ("[s] for this session", (b"s", b"session")),
     Scope.ALWAYS: ("[a] always in this workspace", (b"a", b"always")),
 }
+# A key that is lost from one of these words must not leave an answer that allows more.
+_DOWNLOAD_CHOICES = {
+    Scope.SESSION: ("[d] for this session", (b"d", b"download")),
+    Scope.ALWAYS: ("[dd] always in this workspace", (b"dd",)),
+}
 _NO = (b"n", b"no")
 _ENDING_KEYS = {b"\x03": INTERRUPTED, b"\x04": Answer(False), b"\x1b": Answer(False)}
 _ERASE_LINE = b"\r\x1b[K"
@@ -46,11 +51,23 @@ def raw_mode(terminal: int, when: int = termios.TCSANOW) -> Iterator[None]:
             termios.tcsetattr(terminal, when, before)
 
 
-async def ask(terminal: int, lines: Iterable[str], scopes: Sequence[Scope]) -> Answer:
-    """Show the lines, escaped, and return the answer. The caller keeps other readers away."""
+def _menu(scopes: Sequence[Scope], offers_download: bool) -> tuple[str, dict[bytes, Answer]]:
+    """Return the text that lists the choices, and the answer that each word stands for."""
     words = dict.fromkeys(_NO, Answer(False))
     words |= {word: Answer(True, scope) for scope in scopes for word in _CHOICES[scope][1]}
-    choices = "  ".join((*(_CHOICES[scope][0] for scope in scopes), "[n] no"))
+    text = "Allow? " + "  ".join((*(_CHOICES[scope][0] for scope in scopes), "[n] no"))
+    if limited := [scope for scope in scopes if offers_download and scope in _DOWNLOAD_CHOICES]:
+        text += "\r\nOr download only: " + "  ".join(_DOWNLOAD_CHOICES[s][0] for s in limited)
+    for scope in limited:
+        words |= dict.fromkeys(_DOWNLOAD_CHOICES[scope][1], Answer(True, scope, download_only=True))
+    return text, words
+
+
+async def ask(
+    terminal: int, lines: Iterable[str], scopes: Sequence[Scope], offers_download: bool = False
+) -> Answer:
+    """Show the lines, escaped, and return the answer. The caller keeps other readers away."""
+    menu, words = _menu(scopes, offers_download)
     # TCSAFLUSH discards what was typed ahead, which was not meant as an answer.
     with raw_mode(terminal, termios.TCSAFLUSH):
         write_all(terminal, "".join(f"{printable(line)}\r\n" for line in lines).encode())
@@ -61,9 +78,10 @@ async def ask(terminal: int, lines: Iterable[str], scopes: Sequence[Scope]) -> A
                 write_all(terminal, _ERASE_LINE + b"(stop typing for a moment to answer)")
                 if not await _wait_for_quiet(terminal, answer):
                     return Answer(False)
-                write_all(terminal, _ERASE_LINE + f"Allow? {choices}\r\n".encode())
+                write_all(terminal, _ERASE_LINE + f"{menu}\r\n".encode())
                 answer = await _read_answer(terminal, words)
             verdict = f"allowed {answer.scope}" if answer.approved else "denied"
+            verdict += ", download only" * answer.download_only
             return answer
         finally:
             with contextlib.suppress(OSError):  # the terminal may have hung up

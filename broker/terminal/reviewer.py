@@ -41,7 +41,8 @@ class TerminalReviewer:
     async def _ask(self, terminal: int, request: Request) -> Answer:
         async with self.keyboard:
             os.write(terminal, b"\x1b[0m\r\n")
-            return await prompt.ask(terminal, question(request, "[s]"), request.scopes)
+            lines = question(request, "[s]")
+            return await prompt.ask(terminal, lines, request.scopes, request.offers_download)
 
 
 def question(request: Request, for_the_session: str) -> Iterator[str]:
@@ -64,6 +65,10 @@ def question(request: Request, for_the_session: str) -> Iterator[str]:
             yield f"  setting: {name}={shlex.quote(value)}"
         if action.stdin:
             yield f"  input: {os.fsdecode(action.stdin)}"
+    if request.capability == "http":
+        yield "  an approval covers this method and path, with any query and any body"
+    elif request.capability == "git" and request.resource.startswith("push "):
+        yield "  an approval covers any push to this ref, even a forced one"
     yield f"  {request.capability}: {request.resource}"
     for prefix in request.prefixes:
         yield f"  {for_the_session} covers: {shlex.join(prefix)} ..."

@@ -52,9 +52,20 @@ def describe(policy: Policy, can_ask: bool) -> str:
             Effect.DENY: "There is no network.",
         }[traits.network]
     )
+    if policy.http and traits.network is not Effect.DENY:
+        said.append(
+            f"HTTP rules: {listed(policy.http)}; any other request to their hosts {asking}."
+        )
+    if policy.git and traits.network is not Effect.DENY:
+        said.append(
+            f"Git remotes that you can fetch, with the branches that you can push: "
+            f"{listed(policy.git)}; any other push {asking}."
+        )
     if can_ask and traits.commands is not Effect.DENY:
         said.append(
             "A `blocked` result names what was stopped: to ask for it, run the command again with "
             "it in `read`, `write` or `hosts`."
         )
+        if policy.http or policy.git:
+            said.append("An HTTP request or a push is asked about when the command makes it.")
     return " ".join(said)

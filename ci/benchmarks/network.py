@@ -3,10 +3,15 @@
 import contextlib
 import multiprocessing
 import os
+import ssl
 import subprocess
 import sys
-from collections.abc import AsyncIterator
+import zipfile
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from time import perf_counter
+from unittest import mock
 
 import trio
 
@@ -17,12 +22,16 @@ from benchmarks.harness import (
     Contender,
     Row,
     compare,
+    confined,
     measurement,
     require_ok,
 )
 from benchmarks.memory import memory
 
 PARALLEL = 200
+PACKAGES = [f"package{number}" for number in range(30)]
+
+Rules = Sequence[Mapping[str, object]]
 
 # Sends each client as many bytes as it asks for.
 SERVER = """
@@ -61,6 +70,90 @@ for each in connections:
     assert sum(iter(lambda: each.recv_into(block), 0)) == size
 print(time.perf_counter() - started)
 """
+
+# Serves its working folder over TLS. The listing of a folder is a valid index for pip.
+WEB_SERVER = """
+import http.server, socketserver, ssl
+
+class Handler(http.server.SimpleHTTPRequestHandler):
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+    def log_message(self, *arguments):
+        pass
+
+context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+context.load_cert_chain("server.crt", "server.key")
+server = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler)
+server.socket = context.wrap_socket(server.socket, server_side=True)
+print(server.server_address[1], flush=True)
+server.serve_forever()
+"""
+CERTIFY = (
+    "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 "
+    "-subj /CN=ok.test -addext subjectAltName=DNS:ok.test -keyout server.key -out server.crt"
+)
+BUNDLE_VARIABLES = ("SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "PIP_CERT")
+
+
+@measurement
+async def http_rules(bench: Bench) -> list[Row]:
+    """A 200 MB download and a pip install through rules and a tunnel; a command's start."""
+    _publish(folder := bench.new_workspace())
+    # The tunnel's clients load the system's roots too, as they do in real use.
+    bundle, system = folder / "roots.crt", Path(ssl.get_default_verify_paths().openssl_cafile)
+    roots = [file.read_bytes() for file in (folder / "server.crt", system) if file.exists()]
+    bundle.write_bytes(b"".join(roots))
+    variables = dict.fromkeys(BUNDLE_VARIABLES, str(bundle))
+    with _serving(WEB_SERVER, folder) as port, mock.patch.dict(os.environ, variables):
+        url, workspace = f"https://ok.test:{port}", bench.new_workspace()
+        rules = [{"host": f"ok.test:{port}", "methods": ["GET", "HEAD"], "effect": "allow"}]
+        download = ["curl", "-fsS", "-o", "/dev/null", f"{url}/large"]
+        install = (
+            "PIP_CONFIG_FILE=/dev/null pip install -q --disable-pip-version-check --no-cache-dir "
+            f"--index-url {url}/simple --target $(mktemp -d) {' '.join(PACKAGES)}"
+        )
+        rows = []
+        async with (
+            _open(bench, workspace, port) as plain,
+            _open(bench, workspace, port, rules) as ruled,
+        ):
+            for work, argv, rounds, target in [
+                ("200 MB", download, 7, 2),
+                (f"pip, {len(PACKAGES)} packages", ["sh", "-c", install], 5, 2),
+                ("warm start", ["true"], 200, None),
+            ]:
+                rows += await compare(
+                    Contender(f"{work}, no rule", confined(plain, argv)),
+                    Contender(f"{work}, with rules", confined(ruled, argv), target),
+                    rounds=rounds,
+                )
+
+        async def first_command(http: Rules = ()) -> float:
+            started = perf_counter()
+            async with _open(bench, workspace, port, http) as session:
+                require_ok(await session.run(["true"]))
+                return perf_counter() - started
+
+        return rows + await compare(
+            Contender("first command, no rule", first_command),
+            Contender("first command, with rules", lambda: first_command(rules)),
+            rounds=10,
+        )
+
+
+def _publish(folder: Path) -> None:
+    """Fill a server's folder with its certificate, a large file and an index of wheels."""
+    subprocess.run(CERTIFY.split(), cwd=folder, check=True, capture_output=True)
+    with open(folder / "large", "wb") as large:
+        large.truncate(200 * 10**6)
+    for name in PACKAGES:
+        (place := folder / "simple" / name).mkdir(parents=True)
+        info = f"{name}-1.dist-info"
+        with zipfile.ZipFile(place / f"{name}-1-py3-none-any.whl", "w") as wheel:
+            wheel.writestr(f"{name}.py", "VALUE = 1\n" * 1000)
+            wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1")
+            wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+            wheel.writestr(f"{info}/RECORD", "")
 
 
 @measurement
@@ -114,23 +207,39 @@ async def _through(session: "stockade.Session", port: int, count: int, size: int
 @contextlib.asynccontextmanager
 async def _network(bench: Bench) -> AsyncIterator[tuple["stockade.Session", int]]:
     """A session in which ok.test is a new server on the loopback, and that server's port."""
+    with _serving(SERVER, bench.scratch) as port:
+        async with _open(bench, bench.new_workspace(), port) as session:
+            yield session, port
+
+
+@contextlib.contextmanager
+def _serving(source: str, folder: Path) -> Iterator[int]:
+    """Run a server's source in a folder, and give the port that it prints."""
+    argv = [sys.executable, "-ISc", source]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, cwd=folder) as server:
+        try:
+            if not (port := int(server.stdout.readline() or 0)):
+                raise CommandFailed("The server did not start.")
+            yield port
+        finally:
+            server.kill()
+
+
+def _open(
+    bench: Bench, workspace: Path, port: int, http: Rules = ()
+) -> contextlib.AbstractAsyncContextManager["stockade.Session"]:
+    """Open a session in which ok.test is the server at that port of the loopback."""
 
     async def resolver(name: str, port: int) -> list[str]:
         return ["127.0.0.1"]
 
-    with subprocess.Popen([sys.executable, "-ISc", SERVER], stdout=subprocess.PIPE) as server:
-        try:
-            if not (port := int(server.stdout.readline() or 0)):
-                raise CommandFailed("The server did not start.")
-            for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-                del os.environ[name]
-            async with stockade.open_session(
-                bench.new_workspace(),
-                backend=bench.backend,
-                resolver=resolver,
-                hosts=[f"ok.test:{port}", f"127.0.0.1:{port}"],
-                read=[sys.prefix, sys.base_prefix],
-            ) as session:
-                yield session, port
-        finally:
-            server.kill()
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        del os.environ[name]
+    return stockade.open_session(
+        workspace,
+        backend=bench.backend,
+        resolver=resolver,
+        hosts=[f"ok.test:{port}", f"127.0.0.1:{port}"],
+        http=http,
+        read=[sys.prefix, sys.base_prefix],
+    )

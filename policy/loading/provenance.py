@@ -1,5 +1,6 @@
 """The effective policy as rows, each with where it came from."""
 
+import shlex
 from collections.abc import Iterator
 
 from stockade.policy import keys
@@ -7,6 +8,7 @@ from stockade.policy.limits import numbers
 from stockade.policy.loading import remembered, roots, special_files
 from stockade.policy.loading.layers import Stack
 from stockade.policy.model import Policy
+from stockade.policy.rules.routes import Route
 from stockade.policy.scan.environment import HostEnvironment
 from stockade.policy.settings import given
 
@@ -20,6 +22,8 @@ def rows(policy: Policy, stack: Stack, host: HostEnvironment) -> Iterator[tuple[
     def sources(key: str) -> dict[object, str]:
         """Map each value or entry, as the policy holds it, to the last layer that gives it."""
         kind, found = keys.KEYS[key].kind, sources("write") if key == "read" else {}
+        if key in ("http", "git"):
+            return _sources_of_rules(key, stack)
         # An untrusted file's devices are not looked up, so that a wrong one stops nothing.
         for layer in stack.layers if kind in (keys.SOCKETS, keys.DEVICES) else layers:
             value = getattr(layer.settings, key)
@@ -47,7 +51,7 @@ def rows(policy: Policy, stack: Stack, host: HostEnvironment) -> Iterator[tuple[
             yield f"approved to {key}", path, remembered.SOURCE if is_remembered else f"--{key}"
     named = {route.name: x.source for x in stack.layers for route in x.settings.credentials or ()}
     for route in policy.credentials:
-        yield "credentials", f"{route.effect} {route.name} {route.upstream}", named[route.name]
+        yield "credentials", _describe(route), named[route.name]
     for key, value in given(policy.limits).items():
         setting = (
             x.source for x in reversed(layers) if numbers(x.settings.limits).get(key) == value
@@ -56,5 +60,31 @@ def rows(policy: Policy, stack: Stack, host: HostEnvironment) -> Iterator[tuple[
     for ceiling in policy.ceilings:
         for key, bound in given(ceiling).items():
             if key in keys.KEYS:
-                yield f"at most: {key}", list(bound), ceiling.source
+                yield f"at most: {key}", [str(entry) for entry in bound], ceiling.source
     yield from (("system", root, "the broker's environment") for root in policy.system)
+
+
+def _sources_of_rules(key: str, stack: Stack) -> dict[object, str]:
+    """Map each `http` or `git` rule to the last layer from which it counts.
+
+    A restriction may drop a rule or make it stricter, and a ceiling's rules are only bounds.
+    """
+    found: dict[object, str] = {}
+    for layer in stack.layers:
+        found |= dict.fromkeys(getattr(layer.settings, key) or (), layer.source)
+    for layer in stack.restrictions:
+        counted = keys.KEYS[key].restriction((), getattr(layer.settings, key) or ())
+        found |= dict.fromkeys(counted, layer.source)
+    return found
+
+
+def _describe(route: Route) -> str:
+    """Describe a route, and where its secret comes from if that is a program or a tool."""
+    parts = [f"{route.effect} {route.name} {route.upstream}"]
+    if route.transparent:
+        parts.append("transparent")
+    if route.secret_command:
+        parts.append(f"secret from `{shlex.join(route.secret_command)}`")
+    if route.secret_from:
+        parts.append(f"secret from {route.secret_from}'s settings")
+    return ", ".join(parts)

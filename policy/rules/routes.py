@@ -86,6 +86,11 @@ class Route(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True)
             self._refuse_cleartext()
         except ValueError as error:
             raise PolicyError(f"The upstream of the route {self.name} is wrong: {error}.") from None
+        if self.secret_command and not re.match(r"~?/|[^/]+\Z", self.secret_command[0]):
+            raise PolicyError(
+                f"The secret_command of the route {self.name} must start with a program on PATH, "
+                "or with an absolute path."
+            )
         sources = self.secret_env, self.secret_file, self.secret_command, self.secret_from
         if sum(source is not None for source in sources) != 1:
             raise PolicyError(

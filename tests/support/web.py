@@ -21,7 +21,7 @@ _CERTIFY = f"""
         -addext keyUsage=keyCertSign
     openssl req -x509 {_KEY} -subj /CN=server -keyout server.key -out server.pem \
         -CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE \
-        -addext subjectAltName=DNS:ok.test,DNS:other.test,DNS:proxy.test,DNS:localhost
+        -addext subjectAltName=DNS:ok.test,DNS:other.test,DNS:proxy.test,DNS:localhost,IP:127.0.0.1
 """
 
 
@@ -69,7 +69,7 @@ class Handler(http.server.SimpleHTTPRequestHandler):
         else:
             super().do_GET()
 
-    do_POST = do_CONNECT = do_TRACE = do_GET
+    do_POST = do_PUT = do_CONNECT = do_TRACE = do_GET
 
     def answer(self, body: bytes, status: int = 200, **headers: str) -> None:
         self.send_response(status)

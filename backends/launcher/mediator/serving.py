@@ -58,7 +58,7 @@ class Mediator(FileMediator):
         names = UnixNames(self._lookup, self.roots, self._namer, self._registry, plan.prefix)
         shared, self._processes = (self._registry, self._blocking), Processes(launcher)
         self._sockets = Sockets(self._copies, names, *shared, self.reports, plan.is_open)
-        self._sockets.services = plan.services
+        self._sockets.services, self._sockets.redirects = plan.services, plan.redirects
         self._looker.scratch, lookup = plan.registry, self._lookup
         self._watches = watches = Watches(self._lookup, self.roots)
         self._handlers |= {
@@ -131,7 +131,7 @@ class Mediator(FileMediator):
                 self._opener.terminals.add(handle)
             case MediatorRules() as rules:
                 self.adopt(rules.paths)
-                self._sockets.services = rules.services
+                self._sockets.services, self._sockets.redirects = rules.services, rules.redirects
                 is_within = self._sockets.used <= rules.services
                 protocol.send_reply(control, Ready() if is_within else Failed(Step.SERVICES))
             case _:

@@ -51,6 +51,8 @@ class Sockets:
         self._blocking, self._reports, self.is_open = blocking, reports, is_open
         self.services: set[Endpoint] = set()
         """The proxy, and those of the host's servers that the policy names."""
+        self.redirects: dict[Endpoint, int] = {}
+        """The host's servers that have rules, each with the broker's port that stands in for it."""
         self.used: set[Endpoint] = set()
         self.listening: set[int] = set()
 
@@ -114,6 +116,8 @@ class Sockets:
 
     def _claim(self, held: SocketCopy, port: int) -> None:
         """With SO_REUSEPORT the kernel would let it share a server's port, and its callers."""
+        if _protocol(held) == b"tcp" and any(port == taken for _, taken in self.redirects):
+            raise failure(errno.EADDRINUSE)  # or it would get what the broker sends that server
         if port and False in self._registry.owners(_protocol(held), port):
             raise failure(errno.EADDRINUSE)
         self._registry.add(b"%d" % held.inode)
@@ -185,7 +189,9 @@ class Sockets:
             return address
         host, port = loopback.parse(family, address)
         local, protocol = loopback.as_loopback(host), _protocol(held)
-        if local and protocol == b"tcp" and (local, port) in self.services:
+        if local and protocol == b"tcp" and (local, port) in self.redirects:
+            port = self.redirects[local, port]
+        elif local and protocol == b"tcp" and (local, port) in self.services:
             self.used.add((local, port))
         elif local is None or False in (owners := self._registry.owners(protocol, port)):
             self._reports.endpoint(Call.CONNECT, address)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 
 import trio
 
-from stockade.broker.network.git.host_programs import HostPrograms, output_of
+from stockade.broker.network.host_programs import HostPrograms, output_of
 from stockade.policy.model import Policy
 from stockade.policy.rules import hosts
 from stockade.policy.rules.git import Remote

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from stockade.broker.network.connections import Connection, Connections
 from stockade.broker.network.dialler import Dialler
 from stockade.broker.network.git import ssh_config
-from stockade.broker.network.git.host_programs import HostPrograms, lineage, output_of
+from stockade.broker.network.host_programs import HostPrograms, lineage, output_of
 from stockade.broker.network.http_error import HttpError
 from stockade.policy.model import Policy
 from stockade.policy.needs import HostNeed

@@ -9,7 +9,7 @@ import os
 import pwd
 import re
 
-from stockade.broker.network.git.host_programs import HostPrograms, lineage
+from stockade.broker.network.host_programs import HostPrograms, lineage
 from stockade.policy import paths
 from stockade.policy.model import Policy
 from stockade.policy.scan import filesystem

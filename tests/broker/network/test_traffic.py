@@ -8,7 +8,7 @@ import threading
 import psutil
 import pytest
 
-from stockade.broker.network import exchange, gateway, proxy, relay
+from stockade.broker.network import exchange, gateway, relay
 from support.processes import HANG_LIMIT, eventually
 from support.web import curl
 from support.workload import assert_ok
@@ -82,7 +82,7 @@ async def test_bad_requests_and_answers_are_refused_while_others_carry_on(speak,
 
 
 async def test_a_slow_head_is_refused(speak, monkeypatch):
-    monkeypatch.setattr(proxy, "HEAD_SECONDS", 0.4)
+    monkeypatch.setattr(exchange, "HEAD_SECONDS", 0.4)
     await speak(r"""
         silent, http, socks = dial(), dial(), dial()
         http.sendall(b"GET http://ok")

@@ -1,0 +1,195 @@
+"""Makes a sandbox's programs trust the session's authority, beside the roots that they had.
+
+Most programs take one file in place of their own roots. So that tunnels keep working, that file
+holds the system's roots and the user's too. Only certificates are copied, and only from files that
+commands may read anyway.
+"""
+
+import contextlib
+import os
+import re
+import shlex
+import shutil
+import ssl
+import warnings
+from collections.abc import Iterable, Iterator
+
+from cryptography import x509
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.serialization import pkcs12
+
+from stockade.broker.storage import folders
+from stockade.policy import paths
+from stockade.policy.confinement import Access, Confinement
+from stockade.policy.model import Policy
+from stockade.policy.scan import filesystem
+from stockade.policy.scan.environment import HostEnvironment
+from stockade.policy.scan.tools import reading
+from stockade.policy.scan.tools.allowlist import FILES
+
+_ALL, _ADDED, _NPM, _JAVA, _WGET = "all.crt", "added.crt", "npm.crt", "java-roots", "wgetrc"
+_VARIABLES = {
+    "SSL_CERT_FILE": _ALL,  # OpenSSL, and so Python, and also uv and Go
+    "CURL_CA_BUNDLE": _ALL,
+    "GIT_SSL_CAINFO": _ALL,
+    "REQUESTS_CA_BUNDLE": _ALL,
+    # These four outrank the file that the tool's own settings may name.
+    "PIP_CERT": _ALL,
+    "CARGO_HTTP_CAINFO": _ALL,
+    "npm_config_cafile": _NPM,
+    "pnpm_config_cafile": _NPM,
+    # These two add to the program's own roots. Node reads the file at each start, so it is short.
+    "NODE_EXTRA_CA_CERTS": _ADDED,
+    "DENO_CERT": _ADDED,
+    "SYSTEM_WGETRC": _WGET,
+}
+_IF_SET = dict.fromkeys(
+    (
+        # Each version of Yarn refuses to start with the variables of the others.
+        *("YARN_CAFILE", "YARN_CA_FILE_PATH", "YARN_HTTPS_CA_FILE_PATH"),
+        *("AWS_CA_BUNDLE", "NIX_SSL_CERT_FILE", "HTTPLIB2_CA_CERTS"),
+    ),
+    _ALL,
+)
+_FILE_FOR = {name.upper(): file for name, file in (_VARIABLES | _IF_SET).items()}
+_SYSTEM_BUNDLES = (
+    "/etc/ssl/certs/ca-certificates.crt",  # Debian, Arch and Alpine
+    "/etc/pki/tls/certs/ca-bundle.crt",  # Fedora
+    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
+    "/etc/ssl/ca-bundle.pem",  # SUSE
+    "/etc/ssl/cert.pem",  # macOS
+)
+_JAVA_STORES = ("lib/security/jssecacerts", "lib/security/cacerts", "jre/lib/security/cacerts")
+_MAX_BYTES = 8 << 20
+_PEM = re.compile(rb"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
+_DER_START = re.compile(rb"(?s)\x30\x82(..)\x30\x82")
+
+
+def install(
+    folder: str, authority: bytes, confinement: Confinement, policy: Policy, host: HostEnvironment
+) -> dict[str, str]:
+    """Write the files in `folder` unless they are there, and return the variables that name them.
+
+    This blocks. The folder must be one that commands can read and not write.
+    """
+    passed = dict(confinement.environment)
+    if not all(os.path.exists(f"{folder}/{name}") for name in (_ALL, _ADDED, _NPM, _JAVA, _WGET)):
+        for name, content in _files(folder, authority, _Roots(confinement, policy, host)).items():
+            folders.put(f"{folder}/{name}", content)
+    named = (*_VARIABLES, *(name for name in passed if name.upper() in _FILE_FOR))
+    values = {name: f"{folder}/{_FILE_FOR[name.upper()]}" for name in named}
+    values["JAVA_TOOL_OPTIONS"] = (
+        f'{passed.get("JAVA_TOOL_OPTIONS", "")} -Djavax.net.ssl.trustStore="{folder}/{_JAVA}" '
+        "-Djavax.net.ssl.trustStoreType=PKCS12"
+    ).lstrip()
+    return values
+
+
+def _files(folder: str, authority: bytes, roots: "_Roots") -> dict[str, bytes]:
+    """Return the content of each file, by its name."""
+    usual = [authority.strip(), *roots.of_system(), *roots.of_tools()]
+    usual += roots.in_variables(_ALL, _ADDED, _NPM)
+    return {
+        _ALL: _bundle(usual),
+        _ADDED: _bundle([authority.strip(), *roots.in_variables(_ADDED)]),
+        _NPM: _bundle([*usual, *roots.of_npm_project()]),
+        _JAVA: _java_store([*map(_as_der, dict.fromkeys(usual)), *roots.of_java()]),
+        _WGET: roots.wget_settings() + os.fsencode(f"\nca_certificate = {folder}/{_ALL}\n"),
+    }
+
+
+class _Roots:
+    """Finds the certificates that a sandbox's programs would trust without the authority."""
+
+    def __init__(self, confinement: Confinement, policy: Policy, host: HostEnvironment) -> None:
+        self._access, self._passed = confinement.access(), dict(confinement.environment)
+        self._policy, self._host = policy, host
+
+    def _read(self, path: str) -> bytes:
+        """Return a file's content, or nothing if commands may not read it."""
+        real = filesystem.canonical(os.path.join(self._policy.workspace, path))
+        access = self._access.get(paths.nearest(real, self._access) or "", Access.NONE)
+        return b"" if access is Access.NONE else folders.get(real, _MAX_BYTES)
+
+    def _in_files(self, files: Iterable[str]) -> list[bytes]:
+        found = (pem for file in dict.fromkeys(files) for pem in _PEM.findall(self._read(file)))
+        return [pem for pem in dict.fromkeys(found) if _as_der(pem)]
+
+    def of_system(self) -> list[bytes]:
+        files = [*_SYSTEM_BUNDLES, ssl.get_default_verify_paths().openssl_cafile]
+        for folder in filter(None, self._passed.get("SSL_CERT_DIR", "").split(":")):
+            names = (name for name in reading.entries(folder) if re.fullmatch(r"\w{8}\.\d+", name))
+            files += (f"{folder}/{name}" for name in names)
+        return self._in_files(files)
+
+    def in_variables(self, *kinds: str) -> list[bytes]:
+        """Return those in the files whose variables will name one of these files of ours."""
+        passed = self._passed.items()
+        return self._in_files(file for name, file in passed if _FILE_FOR.get(name.upper()) in kinds)
+
+    def of_tools(self) -> list[bytes]:
+        """Return those that the user's settings for npm, pip, cargo and the like name."""
+        host, policy = self._host, self._policy
+        rows = [row for row in FILES if row.keys.certificates]
+        return self._in_files(
+            file
+            for source in reading.sources(host, policy.anchor, rows)
+            for file in reading.read(source, host, (policy.anchor, *policy.write)).certificates
+        )
+
+    def of_npm_project(self) -> list[bytes]:
+        """Return those that the workspace's own settings name, which only npm is to trust."""
+        settings = os.fsdecode(self._read(".npmrc"))
+        return self._in_files(re.findall(r"""(?m)^\s*cafile\s*=\s*["']?([^"'\0\r\n]+)""", settings))
+
+    def of_java(self) -> Iterator[bytes]:
+        """Yield, in DER, those of the store that the user names, or else of Java's own."""
+        options = {}
+        with contextlib.suppress(ValueError):
+            words = shlex.split(self._passed.get("JAVA_TOOL_OPTIONS", ""))
+            options = {word.partition("=")[0]: word.partition("=")[2] for word in words}
+        homes = [self._passed.get("JAVA_HOME")]
+        if program := shutil.which("java", path=self._passed.get("PATH", os.defpath)):
+            homes.append(os.path.dirname(os.path.dirname(os.path.realpath(program))))
+        stores = [f"{home}/{place}" for home in homes if home for place in _JAVA_STORES]
+        named = options.get("-Djavax.net.ssl.trustStore")
+        password = os.fsencode(options.get("-Djavax.net.ssl.trustStorePassword", "changeit"))
+        for store in [named] if named else stores:
+            yield from _in_java_store(self._read(store), password)
+
+    def wget_settings(self) -> bytes:
+        return self._read(self._passed.get("SYSTEM_WGETRC", "/etc/wgetrc"))
+
+
+def _bundle(certificates: Iterable[bytes]) -> bytes:
+    return b"".join(pem + b"\n" for pem in dict.fromkeys(certificates))
+
+
+def _as_der(pem: bytes) -> bytes:
+    """Return a certificate in DER, or nothing if it is damaged and would spoil a whole bundle."""
+    try:
+        return ssl.PEM_cert_to_DER_cert(pem.decode())
+    except ValueError:
+        return b""
+
+
+def _in_java_store(store: bytes, password: bytes) -> list[bytes]:
+    """Return what looks like a certificate in a store. Unless it is encrypted, each lies there as
+    plain DER, whatever the store's format."""
+    spans = ((each.start(), 4 + int.from_bytes(each[1])) for each in _DER_START.finditer(store))
+    found = [store[start : start + size] for start, size in spans]
+    with contextlib.suppress(ValueError):
+        for each in pkcs12.load_pkcs12(store, password).additional_certs:
+            found.append(each.certificate.public_bytes(serialization.Encoding.DER))
+    return found
+
+
+def _java_store(certificates: Iterable[bytes]) -> bytes:
+    """Return a trust store that needs no password, of those that are valid certificates."""
+    entries = []
+    with warnings.catch_warnings(action="ignore"):  # some old roots have a serial number of 0
+        for number, der in enumerate(dict.fromkeys(certificates)):
+            with contextlib.suppress(ValueError, x509.InvalidVersion):
+                certificate = x509.load_der_x509_certificate(der)
+                entries.append(pkcs12.PKCS12Certificate(certificate, b"root-%d" % number))
+    return pkcs12.serialize_java_truststore(entries, serialization.NoEncryption())
