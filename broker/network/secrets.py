@@ -40,7 +40,8 @@ class Secrets:
             from stockade.policy.scan.tools import registries
 
             source = f"the settings of {route.secret_from}"
-            text = await trio.to_thread.run_sync(registries.secret_for, route, self._environ) or ""
+            secret = await trio.to_thread.run_sync(registries.secret_for, route, self._environ)
+            text = secret or ""
         else:
             source = f"the variable {route.secret_env}"
             text = self._environ.get(route.secret_env or "", "")

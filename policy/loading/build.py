@@ -125,8 +125,8 @@ def build(top: filesystem.Trail, stack: Stack, host: HostEnvironment) -> Policy:
             for key in keys.of_kind(keys.SOCKETS, keys.DEVICES)
             if (entries := getattr(cap, key)) is not None
         }
-        ceiling = Ceiling(layer.source, most_read, most_write, cap.hosts, liftable, **usable)
-        ceilings.append(replace(ceiling, http=cap.http, git=cap.git))
+        ceiling = Ceiling(layer.source, most_read, most_write, cap.hosts, liftable)
+        ceilings.append(replace(ceiling, http=cap.http, git=cap.git, **usable))
         readable, writable = paths.common(readable, most_read), paths.common(writable, most_write)
     routes = _routes(values["credentials"], top.real, stack.ceilings, host)
     secret_names = {route.secret_env for route in values["credentials"]}

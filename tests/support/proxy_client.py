@@ -15,7 +15,9 @@ def parts(proxy=PROXY):
 
 
 def dial(proxy=PROXY):
-    return socket.create_connection(("127.0.0.1", parts(proxy)[2]), timeout=20)
+    connection = socket.create_connection(("127.0.0.1", parts(proxy)[2]), timeout=20)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection
 
 
 def head(line, *headers, proxy=PROXY):

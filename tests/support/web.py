@@ -59,7 +59,8 @@ class Handler(http.server.SimpleHTTPRequestHandler):
 
     def do_GET(self) -> None:
         headers = {name.lower(): value for name, value in self.headers.items()}
-        self.server.seen.append(Seen(self.command, self.path, headers, self._body()))
+        target = self.requestline.split(" ")[1]  # `path` has lost a doubled slash at its start
+        self.server.seen.append(Seen(self.command, target, headers, self._body()))
         if page := self.server.pages.get(self.path):
             page(self)
         elif self.command == "CONNECT":

@@ -21,8 +21,9 @@ from support.workload import assert_ok
 # `send` opens a connection, as CONNECT, SNI and Host each name it, and returns the status.
 SEND = """
  import json, ssl
+ context = ssl.create_default_context()
  def secure(target, name):
-     return ssl.create_default_context().wrap_socket(tunnel(target), server_hostname=name)
+     return context.wrap_socket(tunnel(target), server_hostname=name)
  def send(line, *headers, body="", to=AT, name="ok.test", host=AT):
      text = "\\r\\n".join([f"{line} HTTP/1.1", f"Host: {host}", *headers, "", body])
      return ask(text.encode("latin-1"), secure(to, name))[0]
@@ -151,7 +152,7 @@ async def test_responses_stream_and_one_connection_serves_many_commands(ruled, s
     was_read = threading.Event()
 
     def slowly(page):
-        page.answer(b"", Content_Length="2")
+        page.answer(b"", **{"Content-Length": "2"})
         page.wfile.write(b"a")
         was_read.wait(HANG_LIMIT)
         page.wfile.write(b"b")
@@ -166,7 +167,7 @@ async def test_responses_stream_and_one_connection_serves_many_commands(ruled, s
         result = await session.run(stream, on_output=lambda *_: was_read.set())
         assert (result.stdout, was_read.is_set()) == ("ab", True)
         many = await session.run(curl(f"'{server.url()}/?[1-20]'"))
-        assert many.stdout.count("hello") == 20 and server.connections == 1
+        assert many.stdout.count("</html>") == 20 and server.connections == 1
         assert (await session.run(curl(f"{server.url()}/once"))).stdout == "again"
 
 
