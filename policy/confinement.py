@@ -92,6 +92,13 @@ class Confinement(Struct, frozen=True, cache_hash=True, kw_only=True):
     limits: Limits = Limits()
     image: str | None = None
     """The container image to run in. Its files take the place of the roots in `system`."""
+    sources: tuple[tuple[str, str], ...] = ()
+    """Folders that commands find at another path than the host's, each with where it really is.
+    All other fields name them as commands do. The one at `/`, if any, is an image's root."""
+    root: bool = False
+    """Whether commands are user 0, and may ignore the modes of this user's files in their roots."""
+    keep_processes: bool = False
+    """Whether the processes that a command leaves behind go on until the sandbox is closed."""
     system: tuple[str, ...] = ()
     observe: bool = True
     observe_reads: bool = False
@@ -150,7 +157,7 @@ FIELD_RULES: dict[str, keys.Compare] = {
     # `exceeds` compares these path by path.
     **dict.fromkeys(("readable", "writable", "read_only", "hidden", "reserved"), keys.never),
     # These restate those paths, or keep them in place.
-    **dict.fromkeys(("pinned", "globs", "links", "system", "stamp"), keys.never),
+    **dict.fromkeys(("pinned", "globs", "links", "sources", "system", "stamp"), keys.never),
     "has_unlisted_matches": keys.never,
     # Patterns differ with the repositories that exist. What grants lift, the broker decides again.
     **dict.fromkeys(("git", "observe_reads"), keys.never),
@@ -261,6 +268,8 @@ def compile_policy(
         ),
         limits=policy.limits,
         image=policy.image,
+        root=policy.root,
+        keep_processes=policy.keep_processes,
         system=policy.system,
         observe=bool(policy.observe),
         observe_reads=policy.observe == "reads",

@@ -201,6 +201,9 @@ KEYS = {
     "history_size":     Key(VALUE,  last,   never,  ignore,   ignore,   False, ignore,   DECIDE),
     "history_file_size": Key(VALUE, last,   never,  ignore,   ignore,   False, ignore,   DECIDE),
     "image":            Key(VALUE,  last,   if_set, ignore,   ignore,   False, ignore,   differs),
+    "workdir":          Key(VALUE,  last,   if_set, ignore,   ignore,   False, ignore,   PATHS),
+    "root":             Key(VALUE,  last,   if_set, off_wins, off_wins, False, off_wins, only_on),
+    "keep_processes":   Key(VALUE,  last,   if_set, off_wins, off_wins, False, off_wins, only_on),
     "read":             Key(ROOTS,  extend, if_set, ignore,   at_most,  True,  common,   PATHS),
     "write":            Key(ROOTS,  extend, if_set, ignore,   at_most,  True,  common,   PATHS),
     # A parent's entry for a folder lifts nothing beneath it, so a child's must be the very same.
@@ -237,6 +240,8 @@ DEFAULTS = Settings(
     history=False,
     history_size="5G",
     history_file_size="256M",
+    root=False,
+    keep_processes=False,
 )
 """What holds where no layer gives the key. A list is empty."""
 

@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from stockade.policy import paths
 from stockade.policy.agents import Chosen
 from stockade.policy.limits import Limits
 from stockade.policy.profiles import Approval, Effect, Profile
@@ -100,6 +101,10 @@ class Policy(Struct, frozen=True, kw_only=True, dict=True):
     history_file_size: int | str = "256M"
     http: tuple[HttpRule, ...] = ()
     git: tuple[GitRule, ...] = ()
+    root: bool = False
+    workdir: str | None = None
+    """Where commands find the topmost session's temporary workspace, if not at `anchor`."""
+    keep_processes: bool = False
     ceilings: tuple[Ceiling, ...] = ()
     agent: Chosen | None = None
     """The agent that the session is for. Its commands then have a home apart from all others."""
@@ -111,6 +116,11 @@ class Policy(Struct, frozen=True, kw_only=True, dict=True):
     def has_defaults(self) -> bool:
         """Whether the default protections and the private folders apply."""
         return self.profile is not Profile.FULL_ACCESS
+
+    @functools.cached_property
+    def is_temporary(self) -> bool:
+        """Whether Stockade made the topmost session's workspace, in one of its own folders."""
+        return paths.nearest(self.anchor, self.own) is not None
 
     @property
     def has_open_network(self) -> bool:

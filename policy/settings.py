@@ -89,7 +89,7 @@ class Settings(Strict, frozen=True):
     credentials: Annotated[tuple[Route, ...], Meta(max_length=100)] | None = None
     delete_folders: Effect | None = None
     limits: LimitSettings | None = None
-    image: Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._:/@-]{0,511}$")] | None = None
+    image: Annotated[str, Meta(pattern=r"^[^\x00]{1,4096}$")] | None = None
     observe: bool | Literal["reads"] | None = None
     require: tuple[Optional, ...] | None = None
     sockets: Texts | None = None
@@ -99,6 +99,9 @@ class Settings(Strict, frozen=True):
     history_file_size: Size | None = None
     http: Annotated[tuple[HttpRule, ...], Meta(max_length=10_000)] | None = None
     git: Annotated[tuple[GitRule, ...], Meta(max_length=10_000)] | None = None
+    root: bool | None = None
+    workdir: Annotated[str, Meta(pattern=r"^/[^\x00]{1,1024}$")] | None = None
+    keep_processes: bool | None = None
 
 
 class SettingKeywords(TypedDict, total=False):
@@ -126,7 +129,7 @@ class SettingKeywords(TypedDict, total=False):
     credentials: Sequence[Route | Mapping[str, object]] | None
     delete_folders: Effect | Literal["allow", "ask", "deny"] | None
     limits: LimitSettings | Mapping[str, object] | None
-    image: str | None
+    image: Path | None
     observe: bool | Literal["reads"] | None
     require: Sequence[Optional] | None
     sockets: Sequence[Path] | None
@@ -136,6 +139,9 @@ class SettingKeywords(TypedDict, total=False):
     history_file_size: int | str | None
     http: Sequence[HttpRule | Mapping[str, object]] | None
     git: Sequence[GitRule | Mapping[str, object]] | None
+    root: bool | None
+    workdir: Path | None
+    keep_processes: bool | None
 
 
 def given(settings: Struct) -> dict[str, Any]:
