@@ -25,7 +25,6 @@ from stockade.policy.actions import Action
 from stockade.policy.decision import NO_CONSENT, Consent, Decision
 from stockade.policy.errors import PolicyError
 from stockade.policy.grants import Grant, Grants, Scope, Ticket
-from stockade.policy.loading import remembered
 from stockade.policy.messages import Reason
 from stockade.policy.model import Policy
 from stockade.policy.needs import Capability, ExternalNeed, HostNeed, Need
@@ -79,10 +78,19 @@ class Authorizer:
     """
 
     def __init__(
-        self, guard: Guard, approvals: Approvals, log: AuditLog, memory: Memory | None
+        self,
+        guard: Guard,
+        approvals: Approvals,
+        log: AuditLog,
+        memory: Memory | None,
+        parent: "Authorizer | None",
     ) -> None:
         """`memory` is None in a session whose answers cannot be remembered."""
         self._guard, self._approvals, self._log, self._memory = guard, approvals, log, memory
+        self.ever_writable: set[str] = parent.ever_writable if parent else set()
+        """Every path that a policy or a grant has made writable, here or in a related session.
+        It only grows, since what was written there stays."""
+        self.ever_writable |= self.policy.changeable
         self.session_id = new_id()
         self._grants = Grants(self.session_id)
         self._salt = os.urandom(16)  # or a short secret in an argument could be found by guessing
@@ -176,10 +184,11 @@ class Authorizer:
 
     async def _ask(self, record: ActionRecord, need: Need, decision: Decision) -> None:
         """Put one need to the reviewers. Raises Refused unless it is granted or withdrawn."""
-        # A remembered answer is an allow rule, which a rule that asks would outweigh.
-        can_last = decision.reason not in ("http_rule", "ceiling")
-        if self._memory and can_last and self.is_remembered(need):
-            if isinstance(need, HostNeed) and not self._memory.has_learnt(need):
+        memory = self._memory
+        if memory and not memory.can_keep(need, decision.reason):
+            memory = None
+        if memory and self.is_remembered(need):
+            if isinstance(need, HostNeed) and not memory.has_learnt(need):
                 need = replace(need, is_download=True)
             self._record_approval(record.ticket, None, "remembered")
             self._grant(record.ticket, need, decision, Answer(True, Scope.ALWAYS))
@@ -187,7 +196,6 @@ class Authorizer:
         if not self._approvals.has_reviewer:
             self._record_approval(record.ticket, None, "no_reviewer")
             raise _refusal(need, "no_reviewer", decision.rule)
-        memory = self._memory if can_last and remembered.entry_for(need) else None
         request = Request(
             id=new_id(),
             action=record.action,
@@ -236,6 +244,8 @@ class Authorizer:
     def _grant(self, ticket: Ticket, need: Need, decision: Decision, answer: Answer) -> None:
         lifetime = _LIFETIMES[answer.scope] if answer.expires_in is None else answer.expires_in
         expires, version = trio.current_time() + lifetime, decision.policy_version
+        if need.capability is Capability.WRITE:
+            self.ever_writable.add(need.resource)
         grant = self._grants.add(ticket, need, answer.scope, version, expires, decision.prefixes)
         try:
             self._record("grant", ticket, self._about(need), grant=grant.id, scope=grant.scope)

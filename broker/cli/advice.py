@@ -33,6 +33,7 @@ from stockade.policy.profiles import Effect
 from stockade.policy.rules import git, hosts, http
 from stockade.policy.rules.git import GitRule
 from stockade.policy.rules.http import HttpRule
+from stockade.policy.rules.logins import LoginRoute
 from stockade.policy.scan import scanner
 from stockade.policy.scan.disk import Disk
 from stockade.policy.snapshot import Snapshot
@@ -143,8 +144,7 @@ class _Adviser:
         """Return the narrowest flag that is worth trying, or else the reason why there is none."""
         resource = denial.resource
         if resource.startswith(("https://", "http://")):
-            words = 'allow it with effect = "allow" in its credential route'
-            return Remedy(denial, words=words if denial.grantable else "its route is denied")
+            return Remedy(denial, words=self._for_route(denial))
         decision = self._decide(need := _need_of(denial))
         if decision.reason in _BEYOND_FLAGS:
             return Remedy(denial, words=f"no flag allows it ({decision.rule})")
@@ -172,10 +172,24 @@ class _Adviser:
             return Remedy(denial, words="that holds all your files; grant the part that it needs")
         return Remedy(denial, (("--read", resource),))
 
+    def _for_route(self, denial: Denial) -> str:
+        """Say what lets a credential be used. A registry's login has no route in a policy file."""
+        if not denial.grantable:
+            return "its route is denied"
+        snapshot = self.snapshot()
+        assert snapshot is not None
+        for route in snapshot.policy.credentials:
+            if isinstance(route, LoginRoute) and route.upstream == denial.resource:
+                line = _allow_line(self._given["cwd"], "registry", route.authority)
+                return f"to download with your login here from now on: {line}"
+        return 'allow it with effect = "allow" in its credential route'
+
     def _for_request(self, denial: Denial, need: HttpNeed | GitNeed, decision: Decision) -> Remedy:
         """Advise on an HTTP request, a fetch or a push. `hosts` opens none of these."""
         if decision.reason == "http_rule" and decision.effect is Effect.DENY:
             return Remedy(denial, words=f"no flag allows it ({decision.rule})")
+        if isinstance(need, GitNeed) and not (denial.grantable or decision.effect is Effect.DENY):
+            return Remedy(denial, words="no rule allows it in that form; git's output says why")
         rule: Rule
         if isinstance(need, HttpNeed):
             endpoint = hosts.endpoint(need.host, need.port)

@@ -47,7 +47,7 @@ async def session(
         with unwrapped():
             async with trio.open_nursery() as nursery:
                 # An agent runs for long enough that `stockade approve` may be started for it.
-                if reviewer or source.agent:
+                if (reviewer or source.agent) and await _may_ask_about_hosts(opened):
                     nursery.start_soon(opened.offer_download_only)
                 if opened.has_history:
                     await _take_checkpoint(opened)
@@ -55,6 +55,12 @@ async def session(
         for port in dict.fromkeys(flags["ports"]):
             await expose(opened, port)
         yield opened, console
+
+
+async def _may_ask_about_hosts(session: Session) -> bool:
+    """Return False if the network is open or closed as a whole, or if nothing is ever asked."""
+    decision = await session.check("connect", "unlisted.invalid")
+    return decision.reason not in ("in_scope", "profile_network", "approval_never")
 
 
 async def _take_checkpoint(session: Session) -> None:

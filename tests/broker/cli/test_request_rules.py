@@ -178,6 +178,11 @@ def test_following_the_advice_allows_that_request_and_no_other(scratch, server):
         refused.stderr[refused.stderr.index("# ") :]
     )
     assert run(upload, "--policy", suggested).returncode == 0
+    compared = invoke(policy.diff, "--cwd", str(scratch.workspace), file, str(suggested)).stdout
+    assert compared.splitlines() == [
+        f"newly allowed: http POST {server.url()}/a* (was ask)",
+        f"added http: allow POST {server.at()}/a%2A",
+    ]
 
     [line] = [each for each in advised.said(refused) if each.startswith("blocked")]
     _, *words = shlex.split(line.partition("from now on: ")[2])
@@ -185,8 +190,6 @@ def test_following_the_advice_allows_that_request_and_no_other(scratch, server):
     assert run(f"{upload} && curl -fsS -d data {server.url()}/ab").returncode == 22
     assert requests_at(server) == ["GET /", "POST /a*?q=1", "POST /a*?q=1"]
 
-    compared = invoke(policy.diff, "--cwd", str(scratch.workspace), file, str(suggested)).stdout
-    assert compared == f"added http: allow POST {server.at()}/a%2A\n"
     wider = write_policy(scratch.outside / "w.toml", keys + 'methods = ["POST"] }]')
     compared = invoke(policy.diff, "--cwd", str(scratch.workspace), file, wider).stdout
     assert f"newly allowed: http POST {server.url()}/ab (was ask)" in compared
@@ -214,6 +217,19 @@ def advice_for(rules, resource, *flags):
 )
 def test_nothing_is_advised_that_would_not_work(rules, resource, said):
     assert advice_for(rules, resource).startswith(said)
+
+
+def test_the_advice_for_a_registrys_login_approves_it(scratch, rules):
+    (scratch.home / ".npmrc").write_text(f"//npm.test/:_authToken={scratch.secret}\n")
+
+    def effects():
+        shown = invoke(policy.show, "--json").stdout
+        return [x["value"].split()[0] for x in json.loads(shown)["values"] if "npm.test," in str(x)]
+
+    assert effects() == ["ask"]
+    _, *words = shlex.split(advice_for(rules, "https://npm.test").partition("from now on: ")[2])
+    subprocess.run([STOCKADE, *words], cwd=scratch.workspace, check=True)
+    assert effects() == ["allow"]
 
 
 @pytest.mark.parametrize(

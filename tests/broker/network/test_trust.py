@@ -19,6 +19,8 @@ from support.processes import HANG_LIMIT, python
 from support.web import curl, denials
 from support.workload import assert_ok
 
+RUSTUP_HOME = Path(os.environ.get("RUSTUP_HOME") or Path.home() / ".rustup")
+
 
 def downloads_from(host):
     return [{"host": host, "methods": ["GET", "HEAD"], "effect": "allow"}]
@@ -43,11 +45,12 @@ async def check_clients(open_session, serve, publish, lines):
     ruled, tunnelled, refused = serve(tls=True), serve(tls=True), {}
     redirect(ruled, tunnelled, *publish(ruled))
     hosts = [ruled.address, *tunnelled.rules("other.test")]
-    async with open_session(hosts=hosts, http=downloads_from(ruled.at())) as session:
+    rules = {"http": downloads_from(ruled.at()), "git": [{"remote": f"{ruled.url()}/demo.git"}]}
+    async with open_session(hosts=hosts, **rules) as session:
         for name, line in lines.items():
             before = len(ruled.seen), len(tunnelled.seen)
             result = await session.run(line.replace("URL", ruled.url()))
-            assert result.stdout.strip() == "hello", (name, result)
+            assert result.stdout.strip() == "hello", (name, result.message, result.stderr)
             assert len(ruled.seen) > before[0], name
             assert len(tunnelled.seen) > before[1], name
             refused[name] = [resource for resource, _ in denials(result)]
@@ -103,13 +106,15 @@ async def test_http_clients_download_and_cannot_upload(open_session, serve, scra
 
 
 INSTALLS = {
-    "git": "git clone -q URL/demo.git && cat demo/file",
+    "git": "git ls-remote URL/other.git || git clone -q URL/demo.git && cat demo/file",
     "pip": "PIP_CONFIG_FILE=/dev/null pip download -q --disable-pip-version-check --retries 0 "
     "--index-url URL/simple demo && test -s demo-1.0-*.whl && echo hello",
     "uv": "UV_HTTP_RETRIES=0 uv pip install -q --no-config --python python3 "
-    "--index-url URL/simple --target lib demo && cat lib/demo.py",
-    "npm": "npm install --loglevel error --no-audit --no-fund --no-update-notifier "
-    "--fetch-retries 0 --registry URL demo >&2 && cat node_modules/demo/file",
+    "--index-url URL/simple --target lib demo && ! UV_HTTP_RETRIES=0 uv publish -q --no-config "
+    "--publish-url URL/up --token none demo-1.0-*.whl && cat lib/demo.py",
+    "npm": "u=URL; npm install --loglevel error --no-audit --no-fund --no-update-notifier "
+    "--fetch-retries 0 --registry URL demo >&2 && ! env npm_config_${u#https:}/:_authToken=none "
+    "npm publish --fetch-retries 0 --registry URL >&2 && cat node_modules/demo/file",
     "cargo": "cd crate && CARGO_NET_RETRY=0 cargo fetch -q && "
     'tar xOf "${CARGO_HOME:-$HOME/.cargo}"/registry/cache/*/demo-1.0.0.crate demo-1.0.0/src/lib.rs',
     "go": "export GOPROXY=URL GOSUMDB=off GOFLAGS=-modcacherw GOMODCACHE=$PWD/modules; "
@@ -121,7 +126,7 @@ def publish_packages(scratch, server):
     """Publish a package for each tool, and return the paths of the last file that each fetches."""
     url, out = server.url(), scratch.outside
     scratch.host(r"""
-        put package.json {}; put crate/src/lib.rs ''
+        put package.json '{"name": "mine", "version": "1.0.0"}'; put crate/src/lib.rs ''
         put crate/Cargo.toml '[package]
             name = "user"
             version = "1.0.0"
@@ -157,13 +162,20 @@ def publish_packages(scratch, server):
 
 
 @pytest.mark.usefixtures("one_variable")
-async def test_package_managers_install_through_rules(open_session, serve, scratch):
+async def test_package_managers_install_through_rules(open_session, serve, scratch, monkeypatch):
+    if RUSTUP_HOME.is_dir():
+        monkeypatch.setenv("RUSTUP_HOME", str(RUSTUP_HOME))
     (scratch.home / ".npmrc").write_text(f"cafile={scratch.root}/ca.pem\n")
     scratch.host("git config --global http.followRedirects true")
-    _, refused = await check_clients(
+    ruled, refused = await check_clients(
         open_session, serve, lambda server: publish_packages(scratch, server), INSTALLS
     )
-    assert refused == {name: [] for name in INSTALLS}
+    assert refused == {name: [] for name in INSTALLS} | {
+        "git": [f"fetch {ruled.url()}/other.git"],
+        "uv": [f"POST {ruled.url()}/up"],
+        "npm": [f"PUT {ruled.url()}/mine"],
+    }
+    assert not [seen for seen in ruled.seen if "other.git" in seen.target]
 
 
 def issuer(server, name):
