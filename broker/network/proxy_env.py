@@ -31,7 +31,8 @@ def with_proxy(confinement: Confinement, port: int, token: str) -> Confinement:
 
 
 def _proxy_variables(confinement: Confinement, port: int, token: str) -> dict[str, str]:
-    values = {}
+    # Git would otherwise wait for a 407 to send the password, and inside TLS none can be given.
+    values = {"GIT_HTTP_PROXY_AUTHMETHOD": "basic"}
     # ALL_PROXY names HTTP too: some clients fail at start-up on a SOCKS URL that they cannot use.
     url = f"http://stockade:{token}@127.0.0.1:{port}"
     for name in ("http_proxy", "https_proxy", "all_proxy", "no_proxy"):

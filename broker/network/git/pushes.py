@@ -34,6 +34,8 @@ async def refusals(
     tried, so that the result names everything that the push lacks.
     """
     if objection := _objection(push):
+        first = push.updates[0]
+        connections.deny(GitNeed(remote, first.ref, first.is_deletion).resource, grantable=False)
         return {update.ref: objection for update in push.updates}
     refused = {}
     for update in push.updates:

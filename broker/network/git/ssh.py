@@ -14,10 +14,11 @@ import h11
 import trio
 
 from stockade.broker.exception_groups import unwrapped
+from stockade.broker.network import host_programs
 from stockade.broker.network.connections import Connection, Connections
 from stockade.broker.network.dialler import Dialler
 from stockade.broker.network.exchange import HttpStream
-from stockade.broker.network.git import host_programs, pkt_lines, pushes, ssh_command
+from stockade.broker.network.git import pkt_lines, pushes, ssh_command
 from stockade.broker.network.git.push_parser import PushParser
 from stockade.broker.network.git.ssh_client import EXIT_STATUS, FRAME_HEAD, STDERR, STDOUT, UPGRADE
 from stockade.broker.network.git.ssh_command import SshRequest

@@ -37,9 +37,11 @@ def writable_part(policy: Policy, programs: HostPrograms) -> str | None:
     protected = own if _is_protected(own, policy) else None
     files = [(f"{own}/config", own), (f"{_SYSTEM_FOLDER}/ssh_config", _SYSTEM_FOLDER)]
     for file, base in files:
-        if programs.is_writable(file, protected=protected) or len(files) > _MAX_FILES:
-            return file
-        text = os.fsdecode(filesystem.read_regular(filesystem.canonical(file), _MAX_BYTES) or b"")
+        real = filesystem.canonical(file)
+        for path in (real, file):  # a link's target first, since that is what the user must move
+            if programs.is_writable(path, protected=protected) or len(files) > _MAX_FILES:
+                return path
+        text = os.fsdecode(filesystem.read_regular(real, _MAX_BYTES) or b"")
         for keyword, value in re.findall(r"(?m)^[ \t]*(\w+)[ \t=]+(.*)", text):
             if keyword.lower() in _NAMING_PROGRAMS and (part := programs.writable_part(value)):
                 return part

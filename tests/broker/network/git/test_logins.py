@@ -6,10 +6,10 @@ import os
 import pytest
 import trio
 
-import stockade
 from stockade.broker.network.git import logins
 from stockade.broker.network.git.logins import Logins
 from stockade.policy.rules.git import Remote
+from support.policies import load
 from support.processes import eventually
 
 APP = Remote.parse("https://a.test/team/app.git")
@@ -30,7 +30,7 @@ def policy(scratch, monkeypatch):
     monkeypatch.setenv("PATH", f"{folders}:{os.environ['PATH']}")
     monkeypatch.chdir(scratch.workspace)
     rules = [{"remote": str(remote)} for remote in (APP, CLEARTEXT, LOCAL)]
-    return stockade.load_policy(scratch.workspace, git=rules)
+    return load(scratch, git=rules)
 
 
 async def test_a_login_is_for_named_remotes_and_is_kept_for_a_short_time(scratch, policy, clock):
@@ -58,7 +58,7 @@ async def test_a_login_is_for_named_remotes_and_is_kept_for_a_short_time(scratch
         "git config --global credential.helper planted",
         "git config --global credential.helper $WS/bin/git-credential-planted",
         'git config --global credential.https://a.test.helper "!sh $WS/bin/git-credential-planted"',
-        "ln -s $WS/bin/git-credential-planted ../bin; git config --global credential.helper planted",
+        "ln -s $WS/bin/*-planted ../bin; git config --global credential.helper planted",
         "git config --global core.askPass $WS/../bin/git-credential-own",
     ],
 )

@@ -2,11 +2,13 @@
 
 import base64
 import os
+import subprocess
 
 import pytest
 
 from support import git_servers
 from support.backends import BACKENDS
+from support.processes import HANG_LIMIT, STOCKADE, python, through_cli
 from support.reviewers import Scripted
 from support.web import denials
 from support.workload import assert_ok
@@ -91,7 +93,7 @@ async def test_only_the_rules_branches_are_pushed_and_no_secret_is_seen(
         (f"push refs/tags/v1 to {forge.url}", True),
         (f"delete refs/heads/agent/old from {forge.url}", True),
         (f"fetch {forge.other}", True),
-    ]
+    ], second.stderr
     assert sorted(rejected(second)) == ["agent/along", "agent/old", "main", "v1"], second.stderr
     assert "stockade: " in second.stderr.partition("agent/old")[2].partition("\n")[2]
     files = [path for top in (scratch.xdg, scratch.workspace) for path in top.rglob("*")]
@@ -124,6 +126,49 @@ async def test_a_ref_is_asked_for_by_name_before_its_pack_is_sent(
 
 
 @on_one_backend
+async def test_a_tag_and_a_deletion_arrive_once_they_are_approved(
+    open_session, scratch, repositories, forge
+):
+    scratch.host(f"git clone -q {repositories.folder}/app.git .; git tag agent/v1")
+    async with open_session(reviewer=(reviewer := Scripted(True, True)), **forge.policy) as session:
+        assert_ok(await session.run(f"git push --atomic {forge.url} agent/v1 :agent/old"))
+    assert sorted(request.resource for request in reviewer.requests) == [
+        f"delete refs/heads/agent/old from {forge.url}",
+        f"push refs/tags/agent/v1 to {forge.url}",
+    ]
+    assert repositories.subjects() == {"main": "second", "agent/v1": "second"}
+
+
+async def test_the_users_ssh_agent_is_out_of_reach_even_by_its_path(open_session, scratch, sshd):
+    path = os.environ["SSH_AUTH_SOCK"]
+    connect = python(f"from socket import *; print(socket(AF_UNIX).connect_ex({path!r}))")
+    assert scratch.host(connect) == "0\n"
+    async with open_session(git=[{"remote": "git@forge.test:app.git"}]) as session:
+        result = await session.run(connect)
+    assert_ok(result)
+    assert int(result.stdout) != 0
+
+
+@on_one_backend
+def test_the_command_line_advises_a_rule_only_where_one_would_help(
+    scratch, repositories, sshd, backend
+):
+    url = "git@forge.test:app.git"
+    scratch.host(f"""
+        git clone -q {repositories.folder}/app.git .; {STOCKADE} allow git {url} --push 'agent/*'
+    """)
+    script = f"git push -o repo.private=false {url} main:agent/a; git push {url} main:next"
+    command = through_cli(backend, ["sh", "-c", f"{script}; git push {url} main:agent/b"])
+    options = {"stdin": subprocess.DEVNULL, "timeout": HANG_LIMIT, "start_new_session": True}
+    done = subprocess.run(command, cwd=scratch.workspace, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    option, branch = (line for line in done.stderr.splitlines() if "stockade: blocked" in line)
+    assert "refs/heads/agent/a" in option and "no rule allows it" in option
+    assert branch.endswith(f"stockade allow git {url} --push next")
+    assert sorted(repositories.subjects()) == ["agent/b", "agent/old", "main"]
+
+
+@on_one_backend
 async def test_shallow_signed_and_optioned_pushes_are_judged_like_any_other(
     open_session, scratch, repositories, forge
 ):
@@ -142,6 +187,10 @@ async def test_shallow_signed_and_optioned_pushes_are_judged_like_any_other(
         **dict.fromkeys(["main", "agent/old"], "second"),
         **dict.fromkeys(["agent/shallow", "agent/signed"], "new"),
     }
+    assert denials(result) == [
+        (f"push refs/heads/main to {forge.url}", True),
+        (f"push refs/heads/agent/public to {forge.url}", False),
+    ]
     received = forge.received()
     assert all(word in received for word in (b"shallow ", b"push-cert-end", b"ci.skip"))
     assert b"repo.private" not in received and b"refs/heads/main\n" not in received

@@ -79,14 +79,19 @@ async def test_protocol_2_works_with_no_agent_forwarded_and_errors_reach_git(
     open_session, scratch, sshd
 ):
     scratch.host("ssh git@forge.test true")
-    rules = [*RULES, {"remote": "git@forge.test:missing"}, {"remote": "nobody@forge.test:app"}]
+    rules = [*RULES, {"remote": "git@forge.test:missing"}, {"remote": "stranger@forge.test:app"}]
     async with open_session(git=rules) as session:
         assert_ok(await session.run(f"git ls-remote {APP}"))
         missing = await session.run("git ls-remote git@forge.test:missing")
-        stranger = await session.run("git ls-remote nobody@forge.test:app")
+        stranger = await session.run("git ls-remote stranger@forge.test:app")
         archive = await session.run(f"git archive --remote {APP} main")
         garbage = await session.run(
-            "echo 0009junk | $GIT_SSH_COMMAND git@forge.test \"git-receive-pack 'app.git'\""
+            scratch.bash("""
+                { await_file advertised; echo 0009junk; } |
+                    $GIT_SSH_COMMAND git@forge.test "git-receive-pack 'app.git'" |
+                    { read; touch advertised; cat; }
+                exit ${PIPESTATUS[1]}
+            """)
         )
         (scratch.home / ".ssh/known_hosts").write_text("")
         unknown = await session.run(f"git ls-remote {APP}")
