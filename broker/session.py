@@ -90,7 +90,9 @@ class Session:
             reviewer, self._events, parent._approvals if parent else None
         )
         memory = memory_for(loaded.policy, host)
-        self._authorizer = Authorizer(self._guard, self._approvals, log, memory)
+        self._authorizer: Authorizer = Authorizer(
+            self._guard, self._approvals, log, memory, parent._authorizer if parent else None
+        )
         self._lifecycle = Lifecycle(
             self._guard, self._authorizer, self._events, lambda: self._history
         )
@@ -506,6 +508,7 @@ class Session:
         async with self._changing_policy:
             loaded = source.load(self._parent._policy if self._parent else None)
             policy = loaded.policy
+            self._authorizer.ever_writable |= policy.changeable
             with trio.CancelScope(shield=True):
                 await self._guard.set_policy(policy)  # which stops the commands that exceed it
                 self._source, self._lifecycle.notices["policy"] = source, loaded.notices

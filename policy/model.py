@@ -21,6 +21,11 @@ from stockade.policy.rules.routes import Route
 from stockade.policy.settings import ExternalRule
 
 
+def _lists_port(listed: HostRules, host: str, port: int) -> bool:
+    """Return whether an entry gives the host with this very port."""
+    return any(split_port(rule.strip())[1] for rule in listed.matches(host, port))
+
+
 class Ceiling(Struct, frozen=True, dict=True):
     """An administrator's upper bounds, which no approval can pass. None means no bound."""
 
@@ -126,7 +131,13 @@ class Policy(Struct, frozen=True, kw_only=True, dict=True):
     def has_open_network(self) -> bool:
         """Whether commands bypass the proxy. They cannot if any host is denied or has rules, since
         only the proxy can hold them to that."""
-        return not (self.has_defaults or self.deny_hosts or self.git or self.inspects_any)
+        has_git_rules = bool(self.git) or self._has_git_ceiling
+        return not (self.has_defaults or self.deny_hosts or has_git_rules or self.inspects_any)
+
+    @property
+    def _has_git_ceiling(self) -> bool:
+        is_inherited = self.parent is not None and self.parent._has_git_ceiling
+        return is_inherited or any(ceiling.git is not None for ceiling in self.ceilings)
 
     @functools.cached_property
     def local_services(self) -> tuple[tuple[str, int], ...]:
@@ -142,15 +153,17 @@ class Policy(Struct, frozen=True, kw_only=True, dict=True):
         return RequestRules(self.http, self.git)
 
     @functools.cached_property
-    def _all_request_rules(self) -> list[RequestRules]:
-        """The rules that name a host: this policy's, its ceilings' and its ancestors'."""
-        own = (self.request_rules, *(ceiling.request_rules for ceiling in self.ceilings))
+    def _all_request_rules(self) -> list[tuple[RequestRules, HostRules]]:
+        """The rules that name a host, of this policy, its ceilings and its ancestors, each with
+        the `hosts` of its owner."""
+        own = [(self.request_rules, self.allowed_hosts)]
+        own += [(ceiling.request_rules, ceiling.host_rules) for ceiling in self.ceilings]
         inherited = self.parent._all_request_rules if self.parent else []
-        return [rules for rules in own if rules.hosts] + inherited
+        return [(rules, listed) for rules, listed in own if rules.hosts] + inherited
 
     @functools.cached_property
     def _hosts_with_rules(self) -> HostRules:
-        return HostRules(host for rules in self._all_request_rules for host in rules.hosts)
+        return HostRules(host for rules, _ in self._all_request_rules for host in rules.hosts)
 
     @functools.cached_property
     def _transparent(self) -> HostRules:
@@ -160,6 +173,14 @@ class Policy(Struct, frozen=True, kw_only=True, dict=True):
     def inspects_any(self) -> bool:
         """Whether the proxy has to read the requests to some host."""
         return bool(self._all_request_rules) or any(r.transparent for r in self.credentials)
+
+    @property
+    def needs_tls(self) -> bool:
+        """Whether something that the policy allows works only if the proxy can end TLS."""
+        return any(route.transparent for route in self.credentials) or any(
+            rules.needs_tls or any(self.allowed_hosts.match(h, 443) for h in rules.git.ssh_hosts)
+            for rules, _ in self._all_request_rules
+        )
 
     def inspects(self, host: str, port: int) -> bool:
         """Whether the proxy reads the requests to a host and port, and opens no tunnel there."""
@@ -171,21 +192,32 @@ class Policy(Struct, frozen=True, kw_only=True, dict=True):
         """Whether `http` or `git` rules hold for a host and port.
 
         They hold on all of a host's ports. The exception is a port that `hosts` gives in so many
-        words and no rule covers, such as a database beside a web server.
+        words and no rule covers, such as a database beside a web server. Only the `hosts` of the
+        rules' owner count, so no layer can make an exception to a ceiling's or a parent's rules.
         """
         return any(
             rules.names(host, port)
-            or ((rules.serves_http(host) or rules.serves_git(host)) and not self._lists(host, port))
-            for rules in self._all_request_rules
+            or (
+                (rules.serves_http(host) or rules.serves_git(host))
+                and not _lists_port(listed, host, port)
+            )
+            for rules, listed in self._all_request_rules
         )
+
+    def judges_git(self, host: str, port: int) -> bool:
+        """Whether a rule could bear on a fetch or a push that the proxy reads on its way there."""
+        return self._has_git_ceiling or self.has_rules(host, port)
+
+    def serves_git(self, host: str) -> bool:
+        """Whether a `git` rule, here or in a ceiling or an ancestor, is for the host over HTTP."""
+        return any(rules.serves_git(host) for rules, _ in self._all_request_rules)
 
     def has_http_rules(self, host: str, port: int) -> bool:
         """Whether this policy's own `http` rules, and not `hosts`, say what may be sent there."""
         rules = self.request_rules
-        return rules.serves_http(host) and (rules.names(host, port) or not self._lists(host, port))
-
-    def _lists(self, host: str, port: int) -> bool:
-        return any(split_port(rule.strip())[1] for rule in self.allowed_hosts.matches(host, port))
+        return rules.serves_http(host) and (
+            rules.names(host, port) or not _lists_port(self.allowed_hosts, host, port)
+        )
 
     def names_with_rules(self, port: int) -> list[str]:
         """Return the host names that have rules for a port. `*.a.test` is given as `.a.test`."""
@@ -237,6 +269,14 @@ class Policy(Struct, frozen=True, kw_only=True, dict=True):
     def lifted_to_write(self) -> frozenset[str]:
         """The paths whose default protection is lifted for writing."""
         return frozenset(self.unprotect + self.approved_write)
+
+    @property
+    def changeable(self) -> frozenset[str]:
+        """The paths whose content a command may have had a hand in.
+
+        A workspace counts even if it is read-only, as an earlier session may have written it.
+        """
+        return self.lifted_to_write.union((self.workspace, *self.write, *self.own))
 
     @functools.cached_property
     def lifted(self) -> frozenset[str]:

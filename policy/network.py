@@ -133,7 +133,8 @@ def transfer(policy: Policy, need: GitNeed, granted: Container[Need]) -> Verdict
             is_within = remote.scheme != "ssh" if has_rules else bool(is_listed)
         if not is_within:
             return Verdict(Effect.DENY, "ceiling", ceiling.source)
-    rules = policy.request_rules.git.naming(remote)
+    is_open = remote.scheme == "ssh" or _is_open(policy, remote.host, remote.port, granted)
+    rules = policy.request_rules.git.naming(remote) if is_open else []
     if rule := _permitting(rules, need):
         return Verdict(Effect.ALLOW, "git_rule", f"git: {rule}")
     if written := _as_written(policy):
@@ -151,6 +152,17 @@ def transfer(policy: Policy, need: GitNeed, granted: Container[Need]) -> Verdict
         if verdict.effect is Effect.ALLOW:
             return verdict
     return Verdict(Effect.ASK, "unlisted_remote", "git: no rule")
+
+
+def _is_open(policy: Policy, host: str, port: int, granted: Container[Need]) -> bool:
+    """Return whether anything lets requests go to the host. A rule spelt for SSH does not."""
+    need = HostNeed(hosts.endpoint(host, port))
+    return (
+        policy.request_rules.opens(host, port)
+        or connection(policy, need).effect is Effect.ALLOW
+        or need in granted
+        or any(route.endpoint == (host, port) for route in policy.credentials)
+    )
 
 
 def _permitting(rules: list[GitRule], need: GitNeed) -> GitRule | None:

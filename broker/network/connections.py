@@ -45,6 +45,8 @@ class Connection:
         self.needs: list[Need] = []
         self.is_anonymous = False
         """Whether the client may be another command's, and so gets only what all commands do."""
+        self.names_checked: tuple[int, frozenset[str]] | None = None
+        """For a tunnel to an address, its port and the names with rules that it is not one of."""
 
 
 class Connections:
@@ -69,6 +71,11 @@ class Connections:
         self._logged: set[tuple[Need, str]] = set()
         self._period_ends = trio.current_time() + _PERIOD
         self._waiting: list[tuple[Need, ActionRecord]] = []
+
+    @property
+    def ever_writable(self) -> frozenset[str]:
+        """Every path that the session has been able to write. No host program may come from one."""
+        return frozenset(self._authorizer.ever_writable)
 
     def hand_over(self, record: ActionRecord) -> list[Denial]:
         """Act for a shell's next line, or the shell itself, and return the denials until now."""
@@ -222,6 +229,10 @@ class Connections:
         """Close the connections that are no longer allowed."""
         for link in self._links:
             self._confirm(link)
+            if link.names_checked:
+                port, checked = link.names_checked
+                if not checked.issuperset(self._authorizer.policy.names_with_rules(port)):
+                    link.scope.cancel()  # its address may be the new name's
 
     def _deny_the_unanswered(self) -> None:
         """Report the open questions as denials, since the command gave up waiting for them."""

@@ -8,11 +8,14 @@ import urllib.parse
 import h11
 
 from stockade.broker.network import websocket
-from stockade.broker.network.exchange import Headers, end_to_end
+from stockade.broker.network.exchange import SHORTEST_MASK, Headers, end_to_end
 from stockade.broker.network.http_error import HttpError
 from stockade.policy.needs import HttpNeed
 from stockade.policy.rules import http
 from stockade.policy.rules.routes import Route
+
+MAX_LOGIN_BYTES = 1024
+"""The limit for a Basic login that holds a dummy, since each response is searched for it."""
 
 
 def maskable(headers: Headers) -> Headers:
@@ -61,20 +64,30 @@ def swap(route: Route, headers: Headers, secret: bytes) -> tuple[Headers, list[b
     """Replace the dummy in the route's header, and return the headers with what to mask.
 
     The dummy is looked for nowhere else. In a URL or a body, a command could have the server store
-    the secret, and read it back later.
+    the secret, and read it back later. Raises HttpError for a login that is too long, or repeated.
     """
-    dummy, masks = route.dummy.encode(), [secret]
+    dummy, masks = route.dummy.encode(), list[bytes]()
 
     def swapped(value: bytes) -> bytes:
-        if value == dummy:
-            return _formatted(route, secret)
-        if dummy in (login := _basic_login(value)):
-            masks.append(encoded := base64.b64encode(login.replace(dummy, secret, 1)))
+        login = _basic_login(value)
+        if dummy not in login and dummy not in value:
+            return value
+        if masks or len(login) > MAX_LOGIN_BYTES:
+            raise HttpError(400, f"Send one login, of at most {MAX_LOGIN_BYTES} bytes.")
+        if dummy in login:
+            encoded = base64.b64encode(login.replace(dummy, secret, 1))
+            masks.extend(masks_for_login(encoded, secret))
             return b"Basic " + encoded
-        return value.replace(dummy, secret, 1)
+        masks.append(secret)
+        return _formatted(route, secret) if value == dummy else value.replace(dummy, secret, 1)
 
     header = route.header.lower().encode()
     return [(name, swapped(v) if name.lower() == header else v) for name, v in headers], masks
+
+
+def masks_for_login(encoded: bytes, secret: bytes) -> list[bytes]:
+    """Return what to mask after a Basic login. A short password counts only as it was sent."""
+    return [encoded, secret] if len(secret) >= SHORTEST_MASK else [encoded]
 
 
 def _basic_login(value: bytes) -> bytes:

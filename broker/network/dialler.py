@@ -5,7 +5,6 @@ defence against DNS rebinding.
 """
 
 import base64
-import contextlib
 import functools
 import os
 import socket
@@ -33,6 +32,10 @@ _CONNECT_SECONDS = 30
 _NEXT_ADDRESS_AFTER = 0.25
 _LOOKUPS_AT_ONCE = 32
 _GLANCE_SECONDS = 2
+
+
+class _NoAnswer(HttpError):
+    """No name server answered, so the name may have addresses all the same."""
 
 
 class Proxy(Struct, frozen=True):
@@ -168,10 +171,17 @@ class Dialler:
 
     async def glance(self, host: str, port: int) -> list[str]:
         """Return the addresses that the host has here, or none if a short look-up finds none."""
-        addresses: list[str] = []
-        with trio.move_on_after(_GLANCE_SECONDS), contextlib.suppress(HttpError):
-            addresses = await self._addresses(host, port)
-        return addresses or (["127.0.0.1"] if host.endswith(".localhost") else [])
+        return await self.known_addresses(host, port) or []
+
+    async def known_addresses(self, host: str, port: int) -> list[str] | None:
+        """Return the addresses that the host has here, or None if a short look-up cannot tell."""
+        addresses: list[str] | None = None
+        with trio.move_on_after(_GLANCE_SECONDS):
+            try:
+                addresses = await self._addresses(host, port)
+            except HttpError as error:
+                addresses = None if isinstance(error, _NoAnswer) else []
+        return addresses or (["127.0.0.1"] if host.endswith(".localhost") else addresses)
 
     async def _screen_for_upstream(self, host: str, port: int, screen: Screen) -> None:
         """Raise HttpError unless every address that the host has here may be dialled.
@@ -188,7 +198,9 @@ class Dialler:
             return [host]
         try:
             found = [hosts.parse_host(address) for address in await self._resolve(host, port)]
-        except (OSError, ValueError, LookupError):
+        except (OSError, ValueError, LookupError) as error:
+            if isinstance(error, socket.gaierror) and error.errno == socket.EAI_AGAIN:
+                raise _NoAnswer(502, f"The name {host} could not be resolved.") from None
             found = []
         if not found or not all(map(hosts.as_address, found)):
             raise HttpError(502, f"The name {host} could not be resolved.")

@@ -1,5 +1,6 @@
 """Passes one HTTP request on, and its response back."""
 
+import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 import h11
@@ -12,10 +13,16 @@ from stockade.broker.network.http_error import HttpError
 
 MAX_HEAD_BYTES = 64 << 10
 HEAD_SECONDS = 30.0
+SHORTEST_MASK = 12
+"""A secret with fewer bytes may be an ordinary word, or turn up in a download by chance."""
 _HALF_CLOSED_SECONDS = 30.0
 
 Headers = list[tuple[bytes, bytes]]
 
+_HOLDS_SHORT_SECRET = (
+    "A response was broken off, as it holds a credential's secret. That is too short to be masked "
+    f"without the risk of corrupting a download; use one of {SHORTEST_MASK} characters or more."
+)
 _HOP_BY_HOP = {
     *(b"connection", b"keep-alive", b"te", b"trailer", b"upgrade", b"host"),
     *(b"proxy-authorization", b"proxy-authenticate", b"proxy-connection"),
@@ -86,15 +93,42 @@ async def _refuse(client: HttpStream, refusal: HttpError) -> None:
         await refusal.send(client.stream)
 
 
+class _Start:
+    """Finds the start of a secret at the end of some data, in linear time (Knuth-Morris-Pratt)."""
+
+    def __init__(self, secret: bytes) -> None:
+        self._secret, self._fallbacks = secret, [0, 0]
+        for byte in secret[1:]:
+            self._fallbacks.append(self._after(self._fallbacks[-1], byte))
+
+    def _after(self, matched: int, byte: int) -> int:
+        while matched and self._secret[matched] != byte:
+            matched = self._fallbacks[matched]
+        return matched + (self._secret[matched] == byte)
+
+    def length_at_end(self, data: bytes) -> int:
+        """Return the length of the longest end of the data that is a part of the secret's start."""
+        matched = 0
+        for byte in data[max(0, len(data) - len(self._secret) + 1) :]:
+            matched = self._after(matched, byte)
+        return matched
+
+
 class Redactor:
     """Takes secrets out of a response, in case the upstream repeats one. Lengths stay the same."""
 
-    def __init__(self, *secrets: bytes) -> None:
-        self._secrets, self._held = sorted(filter(None, secrets), key=len, reverse=True), b""
+    def __init__(self, *secrets: bytes, refused: Sequence[bytes] = ()) -> None:
+        """A response that holds one of `refused` is not altered, but ends with an HttpError."""
+        self._secrets = sorted(filter(None, {*secrets, *refused}), key=len, reverse=True)
+        self._starts = [_Start(secret) for secret in self._secrets]
+        self._refused, self._held = refused, b""
 
     def whole(self, data: bytes) -> bytes:
         """Mask the secrets in data that is complete, such as a header."""
         for secret in self._secrets:
+            if secret in self._refused and secret in data:
+                logging.getLogger("stockade").warning(_HOLDS_SHORT_SECRET)
+                raise HttpError(502, _HOLDS_SHORT_SECRET)
             data = data.replace(secret, b"*" * len(secret))
         return data
 
@@ -113,14 +147,14 @@ class Redactor:
         """Return a 101 with the secret masked, or raise HttpError unless it opens a WebSocket."""
         if not (upgrade := websocket.upgrade_headers(response)):
             raise HttpError(502, "The server switched to another protocol than WebSocket.")
+        self._refused = ()  # its messages are no download, and are masked
         headers = [(self.whole(name), self.whole(value)) for name, value in end_to_end(response)]
         return h11.InformationalResponse(status_code=101, headers=headers + upgrade)
 
     def piece(self, data: bytes) -> bytes:
         """Mask the secret in a piece of the body, holding back an end that could be its start."""
         data = self.whole(self._held + data)
-        starts = (secret[:size] for secret in self._secrets for size in range(1, len(secret)))
-        cut = len(data) - max(map(len, filter(data.endswith, starts)), default=0)
+        cut = len(data) - max((start.length_at_end(data) for start in self._starts), default=0)
         self._held = data[cut:]
         return data[:cut]
 

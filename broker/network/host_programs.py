@@ -10,7 +10,7 @@ import re
 import shutil
 import signal
 import subprocess
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping, Set
 
 import trio
 
@@ -35,14 +35,10 @@ def lineage(policy: Policy | None) -> Iterator[Policy]:
 class HostPrograms:
     """Tells what on the host is beyond the reach of a policy's commands."""
 
-    def __init__(self, policy: Policy, environ: Mapping[str, str]) -> None:
+    def __init__(self, policy: Policy, environ: Mapping[str, str], ever_writable: Set[str]) -> None:
+        """`ever_writable` holds what grants and other policies have let the session write."""
         self._home = environ.get("HOME", "")
-        # A workspace counts even if it is read-only, as an earlier session may have written it.
-        self._writable = {
-            root
-            for each in lineage(policy)
-            for root in (each.workspace, *each.write, *each.lifted_to_write, *each.own)
-        }
+        self._writable = set(ever_writable).union(*(each.changeable for each in lineage(policy)))
         folders = environ.get("PATH", os.defpath).split(":")
         self._path = ":".join(f for f in folders if f[:1] == "/" and not self.is_writable(f))
         self.environ = {
@@ -56,11 +52,15 @@ class HostPrograms:
     def is_writable(self, path: str, *, protected: str | None = None) -> bool:
         """Return whether a command could change what an absolute path leads to.
 
-        `protected` is a folder that no command can change, even inside a writable root.
+        `protected` is a folder that no command can change, even inside a writable root, unless
+        something in it was made writable by name.
         """
         trail = filesystem.resolve(path)
         # A root cannot itself be replaced, nor can the folders on the way to a protected one.
-        steps = [step for step in trail.steps if step not in self._writable]
+        # Roots are canonical, so one that is now a link was replaced by a file action.
+        steps = [step for step in trail.steps if step not in self._writable or os.path.islink(step)]
+        if protected and any(paths.within(root, protected) for root in self._writable):
+            protected = None
         if protected:
             steps = [step for step in steps if not paths.within(protected, step)]
         return any(

@@ -24,6 +24,7 @@ from stockade.broker.network.dialler import Dialler
 from stockade.broker.network.exchange import Answered, HttpStream, Redactor
 from stockade.broker.network.git import smart_http
 from stockade.broker.network.git.logins import Logins
+from stockade.broker.network.http_error import HttpError
 from stockade.broker.network.relay import BROKEN, Relay
 from stockade.broker.network.secrets import Secrets
 from stockade.broker.network.upstreams import Upstream, Upstreams
@@ -112,9 +113,10 @@ class Inspector:
         """
         client, connections, link = caller.client, caller.connections, caller.link
         reading, policy = requests.read(request, scheme, host, port), self._policy()
-        need, headers, masks = reading.need, reading.headers, [secret] if secret else []
+        need, headers, masks = reading.need, reading.headers, list[bytes]()
         wanted = [r for r in policy.credentials if credentials.is_wanted(r, need, headers)]
-        git = smart_http.classify(need, reading.query[1:]) if policy.has_rules(host, port) else None
+        is_judged = policy.judges_git(host, port)
+        git = smart_http.classify(need, reading.query[1:]) if is_judged else None
         needs = [
             replace(each, is_for_route=bool(secret or wanted), is_git=bool(git) and each == need)
             for each in reading.needs
@@ -126,14 +128,20 @@ class Inspector:
             return
         for route in wanted:
             await connections.obtain(link, ExternalNeed(routes.EFFECT, route.upstream))
-            headers, added = credentials.swap(route, headers, await self.secrets.get(route, policy))
+            real = await self.secrets.get(route, policy, connections.ever_writable)
+            headers, added = credentials.swap(route, headers, real)
             masks += added
         has_login = any(name.lower() == b"authorization" for name, _ in headers)
-        login = git and not has_login and await self._logins.authorization(git.remote, policy)
+        login = None
+        if git and not has_login:
+            login = await self._logins.authorization(git.remote, policy, connections.ever_writable)
         if login:
             headers, masks = [*headers, (b"Authorization", login[0])], masks + login[1]
-        reading = replace(reading, headers=credentials.maskable(headers) if masks else headers)
-        answered = await self._send(caller, reading, needs, body, masks)
+        if secret or masks:
+            reading = replace(reading, headers=credentials.maskable(headers))
+        short = [mask for mask in masks if len(mask) < exchange.SHORTEST_MASK]
+        redactor = Redactor(secret, *masks, refused=short)
+        answered = await self._send(caller, reading, needs, body, redactor)
         if answered.status == 401:  # the secret may have been replaced meanwhile
             for route in wanted:
                 self.secrets.forget(route)
@@ -146,13 +154,13 @@ class Inspector:
         reading: requests.Reading,
         needs: Sequence[HttpNeed],
         body: Sequence[bytes],
-        masks: Sequence[bytes],
+        redactor: Redactor,
     ) -> Answered:
         """Send an allowed request on an idle connection, or else on a new one."""
         need = reading.need
         origin = need.host, need.port, reading.server_name if need.scheme == "https" else None
         can_repeat = need.method in http.DOWNLOADS and not reading.has_body
-        use = functools.partial(self._use, caller, reading, needs, body, masks)
+        use = functools.partial(self._use, caller, reading, needs, body, redactor)
         if idle := self._upstreams.take(origin, can_repeat=can_repeat):
             try:
                 return await use(idle)
@@ -176,7 +184,7 @@ class Inspector:
         reading: requests.Reading,
         needs: Sequence[HttpNeed],
         body: Sequence[bytes],
-        masks: Sequence[bytes],
+        redactor: Redactor,
         upstream: Upstream,
     ) -> Answered:
         """Send the request on one connection, which is then kept or closed."""
@@ -186,9 +194,8 @@ class Inspector:
             target = f"http://{need.authority}".encode() + target
             headers = headers + upstream.proxy.headers
         try:
-            await self._authorize_addresses(caller, needs, upstream.addresses)
+            await self._authorize_addresses(caller, reading, needs, upstream.addresses)
             onward = h11.Request(method=need.method, target=target, headers=headers)
-            redactor = Redactor(*masks)
             answered = await exchange.forward(client, upstream.server, onward, redactor, body)
             if answered.socket:
                 await answered.socket.send_all(client.http.trailing_data[0])
@@ -200,12 +207,27 @@ class Inspector:
         return answered
 
     async def _authorize_addresses(
-        self, caller: Caller, needs: Sequence[HttpNeed], addresses: Sequence[str]
+        self,
+        caller: Caller,
+        reading: requests.Reading,
+        needs: Sequence[HttpNeed],
+        addresses: Sequence[str],
     ) -> None:
         """Hold a request to the rules of the addresses that its host leads to, as they are now."""
         host, port = needs[0].host, needs[0].port
         for address in addresses:
             caller.connections.screen(caller.link, host, port, [address])
             if address != host and self._policy().has_rules(address, port):
+                self._refuse_git_by_another_name(caller, reading, address)
                 for need in needs:
                     await caller.connections.obtain(caller.link, replace(need, host=address))
+
+    def _refuse_git_by_another_name(
+        self, caller: Caller, reading: requests.Reading, address: str
+    ) -> None:
+        """Raise HttpError for a fetch or a push that would pass round an address's `git` rules."""
+        need, policy = reading.need, self._policy()
+        git = policy.serves_git(address) and smart_http.classify(need, reading.query[1:])
+        if git and not policy.names_remote(git.remote):
+            caller.connections.deny(need.resource, grantable=False)
+            raise HttpError(403, f"{need.host} is {address}, which has `git` rules; use that.")

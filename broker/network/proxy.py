@@ -80,14 +80,26 @@ class ProxyConnection(Struct):
         self, host: str, port: int, *, is_plain_http: bool = False, tls_name: str | None = None
     ) -> tuple[trio.abc.Stream, Proxy | None]:
         """Open a connection whose requests nobody judges, or raise HttpError."""
-        for name in self.policy().names_with_rules(port) if hosts.as_address(host) else ():
-            if host in await self.dialler.glance(name.removeprefix("."), port):
-                self.connections.deny(hosts.endpoint(host, port), grantable=False)
-                raise HttpError(403, f"{host} is {name}, which has rules; use that name.")
+        if hosts.as_address(host):
+            await self._refuse_names_with_rules(host, port)
         screen = functools.partial(self.connections.screen, self.link, host, port, is_tunnel=True)
         return await self.dialler.open(
             host, port, screen, is_plain_http=is_plain_http, tls_name=tls_name
         )
+
+    async def _refuse_names_with_rules(self, address: str, port: int) -> None:
+        """Raise HttpError unless the address is known not to be that of a name with rules."""
+        names = self.policy().names_with_rules(port)
+        # This comes first, so that a rule that is added during a look-up closes the link too.
+        self.link.names_checked = port, frozenset(names)
+        for name in names:
+            found = await self.dialler.known_addresses(name.removeprefix("."), port)
+            if found is None or address in found:
+                self.connections.deny(hosts.endpoint(address, port), grantable=False)
+                if found is None:
+                    problem = f"may be {name}, which has rules and could not be looked up"
+                    raise HttpError(403, f"{address} {problem}; try again.")
+                raise HttpError(403, f"{address} is {name}, which has rules; use that name.")
 
     async def _open(self, host: str, port: int, password: bytes) -> trio.abc.Stream | None:
         """Return the far end of a tunnel, or None if the host's requests are to be judged."""
@@ -229,7 +241,8 @@ class ProxyConnection(Struct):
         need = HostNeed(hosts.endpoint(host, port), is_for_route=True)
         await self.connections.obtain(self.link, need)
         await self.connections.obtain(self.link, ExternalNeed(routes.EFFECT, route.upstream))
-        secret = await self.inspector().secrets.get(route, self.policy())
+        secrets = self.inspector().secrets
+        secret = await secrets.get(route, self.policy(), self.connections.ever_writable)
         onward = credentials.rewrite(request, url[3], route, secret)
         if self.policy().inspects(host, port):
             scheme = "https" if route.is_tls else "http"

@@ -27,11 +27,11 @@ class Secrets:
         self._kept: dict[Route, tuple[bytes, float]] = {}
         self._turns: dict[Route, trio.Lock] = {}
 
-    async def get(self, route: Route, policy: Policy) -> bytes:
+    async def get(self, route: Route, policy: Policy, ever_writable: frozenset[str]) -> bytes:
         """Return the route's secret, or raise HttpError."""
         if route.secret_command:
             source = f"the output of {route.secret_command[0]}"
-            text = (await self._output(route, policy)).decode(errors="replace")
+            text = (await self._output(route, policy, ever_writable)).decode(errors="replace")
         elif route.secret_file:
             source = route.secret_file
             found = filesystem.read_regular(route.secret_file, _MAX_BYTES) or b""
@@ -56,12 +56,14 @@ class Secrets:
         """Have the route's program run again at the next use."""
         self._kept.pop(route, None)
 
-    async def _output(self, route: Route, policy: Policy) -> bytes:
+    async def _output(self, route: Route, policy: Policy, ever_writable: frozenset[str]) -> bytes:
         """Run the route's program, once for all the requests that wait for it."""
         async with self._turns.setdefault(route, trio.Lock()):
             output, until = self._kept.get(route, (b"", 0.0))
             if not output or until < trio.current_time():
-                programs = await trio.to_thread.run_sync(HostPrograms, policy, self._environ)
+                programs = await trio.to_thread.run_sync(
+                    HostPrograms, policy, self._environ, ever_writable
+                )
                 output = await _run(route.secret_command or (), programs)
                 self._kept[route] = output, trio.current_time() + KEPT_SECONDS
             return output

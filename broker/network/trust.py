@@ -6,6 +6,7 @@ commands may read anyway.
 """
 
 import contextlib
+import itertools
 import os
 import re
 import shlex
@@ -61,6 +62,7 @@ _SYSTEM_BUNDLES = (
 )
 _JAVA_STORES = ("lib/security/jssecacerts", "lib/security/cacerts", "jre/lib/security/cacerts")
 _MAX_BYTES = 8 << 20
+_MAX_IN_A_STORE = 1000  # each is up to 64 KiB, and in a forged store they overlap
 _PEM = re.compile(rb"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
 _DER_START = re.compile(rb"(?s)\x30\x82(..)\x30\x82")
 
@@ -177,7 +179,8 @@ def _in_java_store(store: bytes, password: bytes) -> list[bytes]:
     """Return what looks like a certificate in a store. Unless it is encrypted, each lies there as
     plain DER, whatever the store's format."""
     spans = ((each.start(), 4 + int.from_bytes(each[1])) for each in _DER_START.finditer(store))
-    found = [store[start : start + size] for start, size in spans]
+    spans_kept = itertools.islice(spans, _MAX_IN_A_STORE)
+    found = [store[start : start + size] for start, size in spans_kept]
     with contextlib.suppress(ValueError):
         for each in pkcs12.load_pkcs12(store, password).additional_certs:
             found.append(each.certificate.public_bytes(serialization.Encoding.DER))

@@ -21,7 +21,6 @@ from stockade.policy.model import Policy
 from stockade.policy.needs import HostNeed
 from stockade.policy.profiles import Approval, Effect
 from stockade.policy.rules import hosts
-from stockade.policy.rules.git import Remote
 from stockade.policy.rules.http import DOWNLOADS, HttpRule
 from stockade.policy.rules.routes import Route
 from stockade.policy.scan.environment import HostEnvironment
@@ -44,12 +43,13 @@ def layers_for(
     entries = [e for e in entries if e.kind in kinds and not remembered.problem_with(e)]
     found, notices = [login.route for login in registries.usable(host, policy)], []
     if (entries or found) and importlib.util.find_spec("cryptography") is None:
+        useless = [entry for entry in entries if _is_inspected(policy, entry)]
         notices = [
             f"`{remembered.SOURCE} {entry.kind} {entry.resource}` does nothing without the `https` "
             "extra; run `./install` again."
-            for entry in filter(_is_inspected, entries)
+            for entry in useless
         ]
-        entries, found = [entry for entry in entries if not _is_inspected(entry)], []
+        entries, found = [entry for entry in entries if entry not in useless], []
     written = {route.endpoint for route in policy.credentials}
     found = [route for route in found if route.endpoint not in written]
     named = hosts.HostRules(entry.resource for entry in entries if entry.kind is Kind.REGISTRY)
@@ -68,10 +68,10 @@ def layers_for(
     return [layer for layer in layers if given(layer.settings)], notices
 
 
-def _is_inspected(entry: Entry) -> bool:
+def _is_inspected(policy: Policy, entry: Entry) -> bool:
     if entry.kind is not Kind.GIT:
         return True
-    return Remote.parse(remembered.git_rule(entry).remote).scheme != "ssh"
+    return replace(policy, git=(remembered.git_rule(entry),)).needs_tls
 
 
 def _reaching(policy: Policy, host: str, port: int) -> Effect:

@@ -193,10 +193,11 @@ def _combine(stack: Stack) -> dict[str, Any]:
 
 
 def _refuse_without_tls(policy: Policy) -> None:
-    if policy.inspects_any and importlib.util.find_spec("cryptography") is None:
+    if policy.needs_tls and importlib.util.find_spec("cryptography") is None:
         raise PolicyError(
-            "`http` rules, `git` rules for an https:// remote and transparent credentials need "
-            "the `https` extra; run `./install` again, or `pip install '.[https]'` in the checkout."
+            "`http` rules, transparent credentials, and `git` rules for an https:// remote or for "
+            "a host that is in `hosts` too, need the `https` extra; run `./install` again, or "
+            "`pip install '.[https]'` in the checkout."
         )
 
 

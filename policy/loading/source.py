@@ -120,7 +120,12 @@ class ChildSource(Source):
 
 
 def _warnings(policy: Policy) -> list[str]:
-    found = []
+    found = [
+        f"{ceiling.source} has `git` and no `hosts`, so over HTTPS it does not bound pushes to "
+        "hosts that no rule names."
+        for ceiling in policy.ceilings
+        if ceiling.git is not None and all(each.hosts is None for each in policy.ceilings)
+    ]
     if policy.has_defaults and (
         root := paths.nearest(filesystem.canonical(__file__), policy.write)
     ):

@@ -115,6 +115,8 @@ class GitRules:
         self._by_identity: dict[tuple[object, ...], list[GitRule]] = {}
         self.web_hosts: list[str] = []
         """Host rules for the places where the remotes are served over HTTP."""
+        self.ssh_hosts: list[str] = []
+        """The hosts that also serve over HTTPS a remote that a rule spells for SSH."""
         for rule in rules:
             remote = Remote.parse(rule.remote)
             self._by_identity.setdefault(remote.identity, []).append(rule)
@@ -122,6 +124,8 @@ class GitRules:
                 named = hosts.endpoint(remote.host, remote.port)
                 is_usual = remote.port == _PORTS[remote.scheme]
                 self.web_hosts.append(named.rpartition(":")[0] if is_usual else named)
+            elif (remote.user, remote.port) == ("git", _PORTS["ssh"]):
+                self.ssh_hosts.append(remote.host)
 
     def naming(self, remote: Remote) -> list[GitRule]:
         return self._by_identity.get(remote.identity, [])

@@ -18,10 +18,13 @@ class RequestRules:
     def __init__(self, http: tuple[HttpRule, ...], git: tuple[GitRule, ...]) -> None:
         self.http, self.git = HttpRules(http), GitRules(git)
         named = [rule.host for rule in http]
-        self.hosts = (*named, *self.git.web_hosts)
+        git_hosts = [*self.git.web_hosts, *(hosts.endpoint(h, 443) for h in self.git.ssh_hosts)]
+        self.needs_tls = bool(named or self.git.web_hosts)
+        """Whether a rule is of no use unless the proxy can read requests."""
+        self.hosts = (*named, *git_hosts)
         """The host of each rule, as a host rule."""
         self._named = hosts.HostRules(self.hosts, denying=True)
-        self._with_http, self._with_git = _on_every_port(named), _on_every_port(self.git.web_hosts)
+        self._with_http, self._with_git = _on_every_port(named), _on_every_port(git_hosts)
         self._bounded = _on_every_port(rule.host for rule in http if rule.effect is Effect.ALLOW)
         opening = [rule.host for rule in http if rule.effect is not Effect.DENY]
         self._opened = hosts.HostRules([*opening, *self.git.web_hosts])
@@ -31,7 +34,10 @@ class RequestRules:
         return self._named.match(host, port) is not None
 
     def opens(self, host: str, port: int) -> bool:
-        """Whether a rule could let some request through to the host and port."""
+        """Whether a rule could let some request through to the host and port.
+
+        A `git` rule that is spelt for SSH holds over HTTPS too, but does not open the host for it.
+        """
         return self._opened.match(host, port) is not None
 
     def serves_http(self, host: str) -> bool:

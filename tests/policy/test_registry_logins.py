@@ -75,8 +75,8 @@ def given_to_commands(policy):
         (PIP, f"[global]\nindex-url = https://me:{QUOTED}@r.test/s", "https://me:DUMMY@r.test/s"),
         (
             PIP,
-            f"[install]\nextra_index_url =\n  https://a.test\n  https://{QUOTED}@R.test:443/s",
-            "https://DUMMY:@R.test:443/s",
+            f"[install]\nextra_index_url =\n  https://a.test\n  https://{QUOTED}:x@R.test:443/s",
+            "https://DUMMY:x@R.test:443/s",
         ),
         (".config/uv/uv.toml", f'[[index]]\nurl="https://me:{QUOTED}@r.test"', "me:DUMMY@r.test"),
         ("PIP_INDEX_URL", f"https://me%40a.test:{QUOTED}@r.test/s", "me%40a.test:DUMMY@r.test/s"),
@@ -114,6 +114,7 @@ def test_commands_get_a_dummy_and_the_broker_the_secret(scratch, put, remember, 
         (".npmrc", TOKEN, {"credentials": []}),
         (PIP, f"[global]\nindex-url=https://me:{QUOTED}@r.test", {"write": ["~/.config"]}),
         (PIP, "[global]\nindex-url=https://Ab3dEfGh1jKlMnOp:none@r.test", {}),
+        (PIP, "[global]\nindex-url=https://deploy@r.test", {}),
         ("PIP_INDEX_URL", f"https://me:{QUOTED}@r.test", {"env": ["PIP_INDEX_URL"]}),
     ],
 )
@@ -121,6 +122,12 @@ def test_some_logins_get_no_route_even_if_approved(scratch, put, remember, place
     put(place, text)
     remember("registry", "r.test")
     assert load(scratch, **settings).credentials == ()
+
+
+def test_a_lone_name_that_looks_generated_is_a_token(scratch, put):
+    put("PIP_INDEX_URL", "https://Ab3dEfGh1jKlMnOp@r.test/s")
+    [route] = load(scratch).credentials
+    assert secret_for(route, os.environ) == "Ab3dEfGh1jKlMnOp"
 
 
 def test_no_file_in_or_above_the_workspace_supplies_a_login(scratch, put):
@@ -165,7 +172,8 @@ def test_a_session_starts_without_the_https_extra(scratch, put, remember, monkey
     remember("git", "git@a.test:app")
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     policy = load(scratch)
-    assert (policy.inspects_any, len(policy.git)) == (False, 1)
+    assert (policy.needs_tls, len(policy.git)) == (False, 1)
+    assert load(scratch, hosts=["a.test"]).git == ()
 
 
 @pytest.mark.parametrize("hosts", [[], ["r.test"]])

@@ -21,6 +21,7 @@ def rule(effect, methods="", path="/**", host="a.test"):
 
 DOWNLOAD = rule("allow", "GET HEAD")
 APP = {"remote": "https://a.test/team/app.git", "push": ["agent/*"]}
+BY_SSH = APP | {"remote": "git@a.test:team/app.git"}
 
 
 @pytest.fixture
@@ -154,6 +155,32 @@ def test_a_ceiling_bounds_requests_and_pushes_beyond_any_approval(built):
     holds(built({"hosts": ["b.test"]}, http=[DOWNLOAD], git=[APP]), table)
 
 
+def test_a_rule_spelt_for_ssh_holds_over_https_and_does_not_open_it(built):
+    table = """
+        deny  a.test:443
+        {} push refs/heads/agent/x to https://a.test/team/app.git
+        {} push refs/heads/main to https://a.test/team/app.git
+        allow push refs/heads/agent/x to git@a.test:team/app.git
+    """
+    route = {"name": "a", "upstream": "https://a.test", "secret_env": "T", "transparent": True}
+    holds(built(git=[BY_SSH], hosts=["a.test"]), table.format("allow", "ask"))
+    holds(policy := built(git=[BY_SSH], credentials=[route]), table.format("allow", "ask"))
+    assert policy.judges_git("a.test", 443)
+    holds(built(git=[BY_SSH]), table.format("ask", "ask") + "ask GET https://a.test/")
+    wide = {"hosts": ["a.test"], "git": [BY_SSH | {"push": ["*"]}]}
+    holds(built({"git": [BY_SSH]}, **wide), table.format("allow", "deny"))
+    holds(built({"git": [BY_SSH]}, hosts=["a.test"]), "deny a.test:443")
+    holds(built(git=[BY_SSH], hosts=["a.test:5432"]), "allow a.test:5432")
+
+
+def test_only_the_owner_of_a_rule_can_except_a_port_from_it(built):
+    rules, other = {"http": [DOWNLOAD | {"host": "a.test:443"}]}, {"hosts": ["a.test:8443"]}
+    holds(built(rules, **other), "deny a.test:8443\ndeny POST https://a.test:8443/")
+    holds(built(rules | other, **other), "allow a.test:8443")
+    holds(built(**rules, child=other), "deny a.test:8443")
+    holds(built(**rules, **other, child=other), "allow a.test:8443")
+
+
 def test_a_child_may_narrow_rules_and_never_widens_them(built):
     table = "allow GET https://a.test/\nask POST https://a.test/\ndeny a.test:443"
     holds(built(hosts=["a.test"], child={"http": [DOWNLOAD]}), table)
@@ -183,7 +210,9 @@ def test_without_the_extra_only_what_needs_tls_is_refused(built, monkeypatch):
     monkeypatch.setattr(build.importlib.util, "find_spec", lambda name: None)
     with pytest.raises(PolicyError, match="`https` extra"):
         built(http=[DOWNLOAD])
-    assert built(git=[{"remote": "git@a.test:app"}]).git
+    assert built(git=[BY_SSH]).git
+    with pytest.raises(PolicyError, match="in `hosts` too"):
+        built(git=[BY_SSH], hosts=["a.test"])
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 
 import trio
 
+from stockade.broker.network import credentials
 from stockade.broker.network.host_programs import HostPrograms, output_of
 from stockade.policy.model import Policy
 from stockade.policy.rules import hosts
@@ -18,7 +19,6 @@ from stockade.policy.rules.git import Remote
 
 KEEP_SECONDS = 60.0
 HELPER_SECONDS = 20.0
-_SHORTEST_MASK = 6  # anything shorter would turn up in packs by chance, and corrupt them
 _NEVER_PROMPT = {
     "GIT_TERMINAL_PROMPT": "0",
     "GIT_ASKPASS": "",  # which overrides core.askPass and SSH_ASKPASS too
@@ -40,7 +40,9 @@ class Logins:
         self._kept: dict[Remote, tuple[Login | None, float]] = {}
         self._turn = trio.Lock()
 
-    async def authorization(self, remote: Remote, policy: Policy) -> Login | None:
+    async def authorization(
+        self, remote: Remote, policy: Policy, ever_writable: frozenset[str] = frozenset()
+    ) -> Login | None:
         """Return the user's login for a remote, or None if there is none that may be used.
 
         A rule must name the remote, and it must be reached by TLS or be at a local address.
@@ -53,7 +55,7 @@ class Logins:
             now = trio.current_time()
             self._kept = {key: kept for key, kept in self._kept.items() if kept[1] > now}
             if remote not in self._kept:
-                login = await self._ask(remote, policy)
+                login = await self._ask(remote, policy, ever_writable)
                 self._kept[remote] = login, trio.current_time() + KEEP_SECONDS
             return self._kept[remote][0]
 
@@ -61,8 +63,10 @@ class Logins:
         """Ask the helper again next time, as when the server has rejected its login."""
         self._kept.pop(remote, None)
 
-    async def _ask(self, remote: Remote, policy: Policy) -> Login | None:
-        programs = await trio.to_thread.run_sync(HostPrograms, policy, self._environ)
+    async def _ask(
+        self, remote: Remote, policy: Policy, ever_writable: frozenset[str]
+    ) -> Login | None:
+        programs = await trio.to_thread.run_sync(HostPrograms, policy, self._environ, ever_writable)
         try:
             with trio.fail_after(HELPER_SECONDS):
                 return await _fill(remote, programs)
@@ -102,7 +106,7 @@ async def _fill(remote: Remote, programs: HostPrograms) -> Login | None:
         return None
     encoded = base64.b64encode(user + b":" + password)
     secret = user if password in (b"", b"x-oauth-basic") else password  # a token as the user
-    return b"Basic " + encoded, [s for s in (encoded, secret) if len(s) >= _SHORTEST_MASK]
+    return b"Basic " + encoded, credentials.masks_for_login(encoded, secret)
 
 
 def _trusted(listing: bytes, programs: HostPrograms) -> Iterator[str]:

@@ -97,7 +97,9 @@ async def build(
     environ: Mapping[str, str],
 ) -> tuple[list[str], dict[str, str]]:
     """Return the arguments and the variables for a request that is allowed, or raise HttpError."""
-    ssh, variables = await trio.to_thread.run_sync(_find_ssh, policy, environ)
+    ssh, variables = await trio.to_thread.run_sync(
+        _find_ssh, policy, environ, connections.ever_writable
+    )
     variables |= {"SSH_ASKPASS_REQUIRE": "never", "GIT_PROTOCOL": wanted.protocol}
     variables = {name: value for name, value in variables.items() if value}
     pin: list[str] = []
@@ -107,8 +109,10 @@ async def build(
     return [ssh, *pin, *wanted.arguments()], variables
 
 
-def _find_ssh(policy: Policy, environ: Mapping[str, str]) -> tuple[str, dict[str, str]]:
-    programs = HostPrograms(policy, environ)
+def _find_ssh(
+    policy: Policy, environ: Mapping[str, str], ever_writable: frozenset[str]
+) -> tuple[str, dict[str, str]]:
+    programs = HostPrograms(policy, environ, ever_writable)
     if (ssh := programs.find("ssh")) is None:
         raise HttpError(502, "The host's PATH has no `ssh` outside the writable roots.")
     if part := ssh_config.writable_part(policy, programs):

@@ -222,8 +222,11 @@ def _in_url(url: str, tool: Tool, place: str, source: str, path: KeyPath) -> Log
 def _split(user: str, password: str, dummy: str) -> tuple[str, tuple[str, str]]:
     """Return the secret half of a Basic login, and the login with the dummy in its place.
 
-    Commands see the other half. Raise ValueError if the user's name could be the real secret.
+    Commands see the other half. Raise ValueError if the user's name could be the real secret,
+    or is a plain name with no password, which is no secret at all.
     """
+    if not password and not scrubbing.looks_generated(user):
+        raise ValueError
     if password in _NO_PASSWORD:
         return user, (dummy, password)
     if scrubbing.looks_generated(user) and not scrubbing.looks_generated(password):

@@ -183,3 +183,12 @@ def test_a_secret_is_removed_wherever_the_response_is_cut(pieces):
     redactor = Redactor(b"aba")
     passed = b"".join(map(redactor.piece, pieces)) + redactor.rest()
     assert passed == b"".join(pieces).replace(b"aba", b"***")
+
+
+@seeded(200)
+@given(st.text("ab", min_size=1, max_size=8).map(str.encode), st.text("ab").map(str.encode))
+def test_only_what_could_start_a_secret_is_held_back(secret, data):
+    redactor = Redactor(secret)
+    redactor.piece(data)
+    starts = (secret[:size] for size in range(len(secret)))
+    assert redactor.rest() == max(filter(redactor.whole(data).endswith, starts), key=len)

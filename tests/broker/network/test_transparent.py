@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+import stockade
 from support.reviewers import FOR_SESSION, Scripted
 from support.web import curl
 from support.workload import assert_ok
@@ -80,6 +81,29 @@ async def test_rules_limit_what_a_credential_can_do(routed, api):
     assert [seen.method for seen in api.seen] == ["GET"]
 
 
+async def test_a_short_secret_never_corrupts_a_download(routed, api, monkeypatch, caplog):
+    monkeypatch.setenv("TOKEN", "deploy")
+    api.pages["/v1/index"] = lambda page: page.answer(b"deploy_tools-1.whl")
+    index, who, login = f"{api.url()}/v1/index", f"{api.url()}/v1/who", '-u "me:$TOKEN"'
+    async with routed() as session:
+        assert (await session.run(curl(index, login))).stdout == "deploy_tools-1.whl"
+        assert (await session.run(curl(who, login))).stdout == f"you are Basic {'*' * 12}"
+        for url in (index, who):
+            result = await session.run(curl(url, f"-i {BEARER}"))
+            assert result.exit_code and not any(t in result.stdout for t in ("deploy", "***"))
+        route = {"name": "a", "upstream": api.url(), "secret_env": "TOKEN", "effect": "allow"}
+        await session.set_policy(credentials=[route])
+        assert (await session.run(curl("$A_BASE_URL/v1/index"))).stdout == "******_tools-1.whl"
+    assert "too short to be masked" in caplog.text
+
+
+async def test_a_login_that_is_long_or_repeated_is_refused(routed, api):
+    async with routed() as session:
+        for login in (f'-u "{"u" * 1024}:$TOKEN"', f"{BEARER} {BEARER}"):
+            assert "one login" in (await session.run(curl(f"{api.url()}/v1/who", login))).stdout
+    assert not api.seen
+
+
 def program(folder, source):
     folder.mkdir(exist_ok=True)
     (path := folder / "get-token").write_text(f"#!/bin/sh\n{source}\n")
@@ -101,6 +125,28 @@ async def test_a_secret_command_runs_on_the_host_and_is_kept_for_a_short_time(
         await session.run(curl(f"{api.url()}/v1/who", BEARER))
     assert logins(api) == [f"Bearer key-{count}" for count in (1, 1, 1, 2, 3)]
     assert {*runs.read_text().split()} == {"/"} and not planted.exists()
+
+
+async def test_no_program_is_run_from_where_the_session_could_ever_write(
+    open_session, api, scratch
+):
+    ways = ("untouched", "command", "file", "policy", "child")
+    tools = {way: program(scratch.root / way, f"touch $0.ran; echo {SECRET}") for way in ways}
+    routes = [
+        {"name": way, "upstream": api.url(), "secret_command": [str(tool)], "effect": "allow"}
+        for way, tool in tools.items()
+    ]
+    reviewer = Scripted(*[stockade.Answer(True)] * 3)
+    async with open_session(credentials=routes, hosts=[api.address], reviewer=reviewer) as session:
+        assert_ok(await session.run("true", write=[tools["command"].parent]))
+        await session.perform(stockade.Write(str(tools["file"]), tools["file"].read_text()))
+        async with session.child() as child:
+            assert_ok(await child.run("true", write=[tools["child"].parent]))
+        await session.set_policy(write=[str(tools["policy"].parent)])
+        await session.set_policy(write=[])
+        result = await session.run("; ".join(curl(f"${way.upper()}_BASE_URL/") for way in ways))
+    assert result.stdout.count("was not run, as commands can write") == len(ways) - 1
+    assert [ran.parent.name for ran in scratch.root.glob("*/*.ran")] == ["untouched"]
 
 
 async def test_a_secret_command_that_fails_or_could_be_the_agents_is_named(routed, api, scratch):
