@@ -113,6 +113,9 @@ class FilePlan(NamedTuple):
     """The private home and cache, each with a final slash."""
     names_threads: bool = False
     """Whether a process may write its threads' names in /proc, as CUDA has to."""
+    is_root: bool = False
+    """Whether a change of owner seems to succeed, and a file's setuid and setgid bits are dropped
+    from the mode that a command asks for."""
 
 
 class LauncherPlan(NamedTuple):
@@ -128,6 +131,8 @@ class LauncherPlan(NamedTuple):
     """For a mediator in a thread of the launcher. None if calls cannot be trapped."""
     inner: Ruleset | None = None
     """With that mediator, the narrower domain of the launcher's main thread and of commands."""
+    is_root: bool = False
+    """Whether commands are user 0 of a user namespace, with `restrict.ROOT_CAPABILITIES`."""
 
 
 class MountKind(Enum):

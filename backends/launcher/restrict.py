@@ -3,20 +3,25 @@
 Each raises OSError if the kernel refuses, and the caller must then run nothing.
 """
 
+import contextlib
 import ctypes
 import errno
 import os
 import resource
 import stat
 import struct
+from collections.abc import Iterator
 
 from stockade.backends.launcher.plans import Ruleset
-from stockade.backends.launcher.syscalls import Handle, call, open_exactly, prctl
+from stockade.backends.launcher.syscalls import CLONE_NEWUSER, Handle, call, open_exactly, prctl
 
 PR_SET_DUMPABLE, _PR_CAPBSET_DROP, _PR_SET_SECUREBITS, _PR_SET_NO_NEW_PRIVS = 4, 24, 28, 38
 _NO_ROOT_LOCKED, _MAX_CAPABILITIES = 0b11, 64
 NEW_LISTENER, WAIT_KILLABLE = 1 << 3, 1 << 5
-_CAPABILITY_VERSION_3, _EMPTY_CAPABILITY_SETS = 0x20080522, bytes(24)
+_CAPABILITY_VERSION_3 = 0x20080522
+_CAP_DAC_OVERRIDE, _CAP_DAC_READ_SEARCH, _CAP_FOWNER = 1 << 1, 1 << 2, 1 << 3
+ROOT_CAPABILITIES = _CAP_DAC_OVERRIDE | _CAP_FOWNER
+"""What commands keep with `root`. Without these, dpkg cannot reopen its own files of mode 0."""
 _RULE_PATH_BENEATH, _SET_MODE_FILTER, _BPF_INSTRUCTION_SIZE = 1, 1, 8
 
 
@@ -31,18 +36,55 @@ def set_limits(limits: dict[int, int]) -> None:
 def drop_root() -> None:
     """Stop uid 0 from getting capabilities back when it starts a program."""
     prctl(_PR_SET_SECUREBITS, _NO_ROOT_LOCKED)
+    _bound_capabilities(0)
+
+
+def become_root(proc: int) -> None:
+    """Become user 0 of a new user namespace, in which programs start with `ROOT_CAPABILITIES`.
+
+    Only this user and its group exist there, so the capabilities apply to nobody else's files. The
+    namespace owns none of the sandbox's other namespaces, and gives no right over them. `proc` is
+    a writable view of /proc. The process must have one thread.
+    """
+    maps = {b"self/uid_map": os.geteuid(), b"self/gid_map": os.getegid()}
+    call("unshare", CLONE_NEWUSER)
+    for name, outside in maps.items():
+        with Handle(os.open(name, os.O_WRONLY, dir_fd=proc)) as file:
+            os.write(file, b"0 %d 1" % outside)
+    _bound_capabilities(ROOT_CAPABILITIES)
+
+
+def _bound_capabilities(kept: int) -> None:
     for capability in range(_MAX_CAPABILITIES):
         try:
-            prctl(_PR_CAPBSET_DROP, capability)
+            if not kept >> capability & 1:
+                prctl(_PR_CAPBSET_DROP, capability)
         except OSError as error:
             if error.errno != errno.EINVAL or capability == 0:
                 raise
             break  # past the kernel's last
 
 
-def drop_capabilities() -> None:
-    """Drop every capability, forbid new privileges, and make this process untraceable."""
-    call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), _EMPTY_CAPABILITY_SETS)
+def _set_capabilities(effective: int, permitted: int) -> None:
+    """Set the first 32 capabilities, and drop the later ones, which no helper uses."""
+    sets = struct.pack("III12x", effective, permitted, 0)
+    call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), sets)
+
+
+@contextlib.contextmanager
+def bound_by_modes() -> Iterator[None]:
+    """Have files' modes hold for this process within the block. It must have every capability."""
+    everything = 0xFFFFFFFF
+    _set_capabilities(everything & ~(_CAP_DAC_OVERRIDE | _CAP_DAC_READ_SEARCH), everything)
+    try:
+        yield
+    finally:
+        _set_capabilities(everything, everything)
+
+
+def drop_capabilities(kept: int = 0) -> None:
+    """Drop all other capabilities, forbid new privileges, and make this process untraceable."""
+    _set_capabilities(kept, kept)
     prctl(_PR_SET_NO_NEW_PRIVS, 1)
     prctl(PR_SET_DUMPABLE, 0)  # commands may not read or trace this process
 

@@ -35,7 +35,7 @@ def finish(plan: LauncherPlan, broker: _socket.socket, proc: int | None = None) 
         if plan.ruleset:
             restrict.restrict_files(plan.ruleset)
     with Step.CAPABILITIES:
-        restrict.drop_capabilities()
+        restrict.drop_capabilities(restrict.ROOT_CAPABILITIES if plan.is_root else 0)
     mediator = None
     if plan.mediator:
         # Its thread starts now, so that it keeps the rights that the main thread gives up next.

@@ -11,7 +11,7 @@ from stockade.policy.confinement import Confinement, Network
 
 class LinuxBackend(ForkingBackend):
     name = "linux"
-    enforces = ENFORCED
+    enforces = ENFORCED | {"root"}
     _MAIN = "stockade.backends.linux.supervisor:main"
 
     def __init__(self, site: Site) -> None:

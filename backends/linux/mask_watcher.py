@@ -22,9 +22,9 @@ _EVENT = struct.Struct("iIII")
 class MaskWatcher:
     """A MaskWatcher runs in the supervisor, once the sandbox's root has become its own."""
 
-    def __init__(self, *interruptions: int) -> None:
+    def __init__(self, rack: int, *interruptions: int) -> None:
         """`serve` returns when one of the descriptors in `interruptions` can be read."""
-        self._root = os.open(b"/", os.O_PATH)
+        self._root, self._rack = os.open(b"/", os.O_PATH), rack
         self._inotify: int | None = None
         self._masked: Collection[bytes] = ()
         self._paths: dict[tuple[int, bytes], list[bytes]] = {}
@@ -51,7 +51,7 @@ class MaskWatcher:
                 with contextlib.suppress(OSError):  # its folder has been removed
                     call("inotify_rm_watch", self._inotify, watch)
         for path in masked:  # it may have been replaced before its folder was watched
-            mounts.mask(self._root, path)
+            mounts.mask(self._root, self._rack, path)
 
     def serve(self) -> None:
         """Put masks back until something else needs the supervisor."""
@@ -61,7 +61,7 @@ class MaskWatcher:
                 has_lost_track |= bool(flags & _IN_Q_OVERFLOW)
                 for path in self._paths.get((watch, name), ()):
                     if path in self._masked:
-                        mounts.mask(self._root, path)
+                        mounts.mask(self._root, self._rack, path)
                     else:
                         has_lost_track = True  # a folder above a mask is a new one
             if has_lost_track:

@@ -11,16 +11,18 @@ import stat
 import struct
 from collections.abc import Callable, Collection
 
+from stockade.backends.launcher import restrict
 from stockade.backends.launcher.plans import MountKind, MountPlan, MountStep
 from stockade.backends.launcher.syscalls import AT_EMPTY_PATH, Handle, call, open_exactly
 
 READ_ONLY, NO_SUID, NO_DEVICES, NO_EXEC = 1, 2, 4, 8
 
-# The rack is a closed tmpfs that holds the pins, and the file and the folder that every mask shows.
-# It is attached, because kernels before 6.15 cannot clone from a detached mount. Its place is there
-# in every sandbox, and is of no use to a command.
+# The rack is a tmpfs that holds the pins, and the file and the folder that every mask shows. It is
+# attached, because kernels before 6.15 cannot clone from a detached mount. Its place is there in
+# every sandbox, and is masked, so only a descriptor leads to it.
 _RACK = b"/proc/fs"
-_CLOSED_FILE, _CLOSED_FOLDER = b"file", b"folder"
+_MASKS, _EMPTY = b"masks", b"empty"
+_CLOSED_FILE, _CLOSED_FOLDER = _MASKS + b"/file", _MASKS + b"/folder"
 _CLOSED = READ_ONLY | NO_SUID | NO_DEVICES | NO_EXEC
 
 _COVERS = (MountKind.FREEZE, MountKind.MASK)
@@ -35,8 +37,23 @@ _FSCONFIG_SET_STRING, _FSCONFIG_CMD_CREATE = 1, 6
 _MOVE_FROM_EMPTY_PATH, _MOVE_TO_EMPTY_PATH = 0x04, 0x40
 
 
-def build(plan: MountPlan) -> None:
-    """Make a new root, of which the first step is the bottom, and leave the host's behind."""
+def new_rack() -> int:
+    """Return the rack for one sandbox. No command may ever get this descriptor."""
+    rack = _new(b"tmpfs", _CLOSED & ~READ_ONLY, {b"mode": b"0"})
+    for folder in (_MASKS, _EMPTY):
+        os.mkdir(folder, dir_fd=rack)
+        os.chmod(folder, 0o111, dir_fd=rack)
+    os.mknod(_CLOSED_FILE, stat.S_IFREG, dir_fd=rack)
+    os.mkdir(_CLOSED_FOLDER, 0, dir_fd=rack)
+    _set(rack, READ_ONLY)
+    return rack
+
+
+def build(plan: MountPlan, rack: int, *, is_root: bool) -> None:
+    """Make a new root, of which the first step is the bottom, and leave the host's behind.
+
+    `is_root` says that commands can override modes, so that a mode alone closes nothing.
+    """
     call("mount", None, b"/", None, _MS_REC | _MS_PRIVATE, None)
     host = os.open(b"/", os.O_PATH)
     root = _source(plan.steps[0], host)
@@ -47,16 +64,19 @@ def build(plan: MountPlan) -> None:
         if kind is MountKind.LINK:
             _link(root, path, text)
         elif kind in _COVERS:
-            _protect(root, kind, path)
+            _protect(root, rack, kind, path)
         else:
             with _source(step, host) as mount, _make_place(root, path, _is_folder(mount)) as place:
                 _attach(mount, place)
                 if kind is MountKind.FOLDER:
                     unfinished.append(os.dup(mount))
             if kind is MountKind.PROC:
-                _make_rack(root)
+                _attach_rack(root, rack, is_root)
+    for kind, path, mode, _ in reversed(plan.steps) if is_root else ():
+        if kind is MountKind.FOLDER and not int(mode, 8) & stat.S_IRUSR:
+            _enforce_modes(root, rack, path, _mounts_in(plan, path))
     for path in plan.pins:
-        _pin(root, path)
+        _pin(root, rack, path)
     for folder in unfinished:
         _set(folder, READ_ONLY, recursive=False)
     os.fchdir(root)
@@ -78,7 +98,7 @@ def masks(plan: MountPlan) -> set[bytes]:
     return {step.path for step in plan.steps if step.kind is MountKind.MASK}
 
 
-def tighten(plan: MountPlan, masked: Collection[bytes]) -> set[bytes]:
+def tighten(plan: MountPlan, rack: int, masked: Collection[bytes]) -> set[bytes]:
     """Bring a sandbox in use up to a newer plan, and return the paths that are masked from now on.
 
     Protections that are lacking are added. Of the paths that were `masked`, those that the plan
@@ -92,18 +112,18 @@ def tighten(plan: MountPlan, masked: Collection[bytes]) -> set[bytes]:
     shown = {path for path in masked if _shows(steps, path)}
     with Handle(os.open(b"/", os.O_PATH)) as root:
         for path in shown:
-            _if_there(_unmask, root, path)
+            _if_there(_unmask, root, rack, path)
         for step in plan.steps:
             if step.kind in _COVERS:
-                _if_there(_protect, root, step.kind, step.path)
+                _if_there(_protect, root, rack, step.kind, step.path)
         for path in plan.pins:
-            _if_there(_pin, root, path)
+            _if_there(_pin, root, rack, path)
     return {*masked, *masks(plan)} - shown
 
 
-def mask(root: int, path: bytes) -> None:
+def mask(root: int, rack: int, path: bytes) -> None:
     """Hide what is at the path now, if anything is there and it is not hidden yet."""
-    _if_there(_protect, root, MountKind.MASK, path)
+    _if_there(_protect, root, rack, MountKind.MASK, path)
 
 
 def _shows(steps: dict[bytes, MountStep], path: bytes) -> bool:
@@ -144,20 +164,47 @@ def _source(step: MountStep, host: int) -> Handle:
         return _clone(source, attributes)
 
 
-def _make_rack(root: int) -> None:
-    options = {b"mode": b"0"}
-    with _new(b"tmpfs", _CLOSED & ~READ_ONLY, options) as rack, open_exactly(root, _RACK) as place:
-        os.mknod(_CLOSED_FILE, stat.S_IFREG, dir_fd=rack)
-        os.mkdir(_CLOSED_FOLDER, 0, dir_fd=rack)
-        _set(rack, READ_ONLY)
+def _attach_rack(root: int, rack: int, is_root: bool) -> None:
+    with open_exactly(root, _RACK) as place:
         _attach(rack, place)
+    if is_root:
+        _enforce_modes(rack, rack, _MASKS)
+    _protect(root, rack, MountKind.MASK, _RACK)
 
 
-def _protect(root: int, kind: MountKind, path: bytes) -> None:
+def _enforce_modes(root: int, rack: int, path: bytes, mounted: Collection[bytes] = ()) -> None:
+    """Cover a folder with a read-only view in which modes hold even against CAP_DAC_OVERRIDE.
+
+    The view is an overlay, where each access must also be open to whoever mounted it, with the
+    capabilities that they had then. The mounts at the paths in `mounted` are put on top again.
+    """
+    with contextlib.ExitStack() as stack:
+        hold = stack.enter_context
+        kept = {each: hold(_clone(hold(open_exactly(root, each)), 0)) for each in mounted}
+        folder, empty = hold(open_exactly(root, path)), hold(open_exactly(rack, _EMPTY))
+        layers = b"/proc/self/fd/%d:/proc/self/fd/%d" % (folder, empty)  # it takes at least two
+        with restrict.bound_by_modes():
+            view = hold(_new(b"overlay", _CLOSED, {b"lowerdir": layers}))
+        _attach(view, folder)
+        for each, mount in kept.items():
+            _attach(mount, hold(open_exactly(root, each)))
+
+
+def _mounts_in(plan: MountPlan, folder: bytes) -> list[bytes]:
+    """Return the paths of the mounts that are directly on the folder's own mount."""
+    found: list[bytes] = []
+    for kind, path, _, _ in plan.steps:
+        is_nested = any(path.startswith(each + b"/") for each in found)
+        if path.startswith(folder + b"/") and kind is not MountKind.LINK and not is_nested:
+            found.append(path)
+    return found
+
+
+def _protect(root: int, rack: int, kind: MountKind, path: bytes) -> None:
     """Cover a path, unless it is covered.
 
     A mask is an empty file or folder with mode 0, whose mount is read-only so that its owner cannot
-    change the mode. A command has no capabilities, so it cannot open one even as root.
+    change the mode. A command has no capability that would open it: see `_enforce_modes`.
     """
     with open_exactly(root, path) as place:
         _refuse_link(place, path)
@@ -165,7 +212,7 @@ def _protect(root: int, kind: MountKind, path: bytes) -> None:
             _freeze(place)
             return
         name = _CLOSED_FOLDER if _is_folder(place) else _CLOSED_FILE
-        with open_exactly(root, _RACK + b"/" + name) as closed:
+        with open_exactly(rack, name) as closed:
             if not os.path.sameopenfile(place, closed):
                 with _clone(closed, _CLOSED, recursive=False) as cover:
                     _attach(cover, place)
@@ -177,11 +224,11 @@ def _freeze(place: int) -> None:
             _attach(cover, place)
 
 
-def _unmask(root: int, path: bytes) -> None:
+def _unmask(root: int, rack: int, path: bytes) -> None:
     """Take away the mask on a path, if it has one. Any other mount stays."""
     above, name = os.path.split(path)
-    with open_exactly(root, _RACK) as rack, open_exactly(root, above) as parent:
-        if os.lstat(name, dir_fd=parent).st_dev == os.fstat(rack).st_dev:
+    with open_exactly(root, above) as parent:
+        if os.lstat(name, dir_fd=parent).st_dev == os.stat(_MASKS, dir_fd=rack).st_dev:
             os.fchdir(parent)  # `umount2` takes no descriptor
             try:
                 call("umount2", name, _MNT_DETACH | _UMOUNT_NOFOLLOW)
@@ -189,14 +236,14 @@ def _unmask(root: int, path: bytes) -> None:
                 os.fchdir(root)
 
 
-def _pin(root: int, path: bytes) -> None:
+def _pin(root: int, rack: int, path: bytes) -> None:
     """Make a path a mount point, which cannot be renamed or removed, unless that has been done.
 
     Mounting a folder on itself would make renames across it fail. Being a mount point anywhere in
     the namespace is enough, so the mount goes on a second view of it, on the rack. That view keeps
     the folder's inode number from being used again, so its name there tells if it is pinned.
     """
-    with open_exactly(root, path) as place, open_exactly(root, _RACK) as rack:
+    with open_exactly(root, path) as place:
         state = os.fstat(place)
         name = b"%d.%d.%d" % (state.st_dev, state.st_ino, hash(path))
         if not stat.S_ISDIR(state.st_mode):

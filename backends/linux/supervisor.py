@@ -39,15 +39,15 @@ def _supervise(
     assert isinstance(plan, NamespacePlan)
     with Step.NAMESPACES:
         syscalls.call("unshare", _NEW_MOUNTS | _NEW_IPC | _NEW_PIDS)
-        built, report = os.pipe()
-        pid = session_process.fork(lambda: _become_launcher(plan, commands, report), commands)
+        (built, report), rack = os.pipe(), mounts.new_rack()
+        pid = session_process.fork(lambda: _become_launcher(plan, rack, commands, report), commands)
     try:
         commands.close()
         os.close(report)
         protocol.send_reply(control, Ready(pid=pid))
         if os.read(built, 1):  # otherwise the launcher has told the broker what failed
             with Step.MOUNTS:
-                _keep_mounts(plan.mounts, control, broker, syscalls.pidfd_open(pid))
+                _keep_mounts(plan.mounts, rack, control, broker, syscalls.pidfd_open(pid))
         else:
             os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
     finally:
@@ -56,36 +56,42 @@ def _supervise(
     control.close()  # the broker need not wait for the mounts to be taken down
 
 
-def _keep_mounts(plan: MountPlan, control: _socket.socket, *pidfds: int) -> None:
+def _keep_mounts(plan: MountPlan, rack: int, control: _socket.socket, *pidfds: int) -> None:
     """Keep the masks in place and apply newer plans, until the broker lets go or a process dies."""
-    watcher = MaskWatcher(control.fileno(), *pidfds)
+    watcher = MaskWatcher(rack, control.fileno(), *pidfds)
     watcher.watch(masked := mounts.masks(plan))
     watcher.serve()
     for newer in session_process.requests(control, *pidfds):
         assert isinstance(newer, MountPlan)
-        watcher.watch(masked := mounts.tighten(newer, masked))
+        watcher.watch(masked := mounts.tighten(newer, rack, masked))
         protocol.send_reply(control, Ready())
         watcher.serve()
 
 
-def _become_launcher(plan: NamespacePlan, broker: _socket.socket, supervisor: int) -> None:
+def _become_launcher(
+    plan: NamespacePlan, rack: int, broker: _socket.socket, supervisor: int
+) -> None:
     """Build the sandbox around this process and serve in it. If a step fails, nothing runs.
 
     A byte on the pipe `supervisor` says that the mounts are built.
     """
-    syscalls.close_all_but(broker.fileno(), supervisor)
+    syscalls.close_all_but(broker.fileno(), rack, supervisor)
     syscalls.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.setsid()
     setup.prepare(plan.launcher)
     # Mounts come first: they need capabilities, and Landlock forbids them.
     with Step.MOUNTS:
-        mounts.build(plan.mounts)
+        mounts.build(plan.mounts, rack, is_root=plan.launcher.is_root)
         os.write(supervisor, b".")
         syscalls.close_all_but(broker.fileno())
         files = plan.launcher.mediator
         proc = mounts.writable_proc() if files and files.names_threads else None
     with Step.CAPABILITIES:
-        restrict.drop_root()
+        if plan.launcher.is_root:
+            with syscalls.Handle(mounts.writable_proc()) as view:
+                restrict.become_root(view)
+        else:
+            restrict.drop_root()
     setup.finish(plan.launcher, broker, proc)
 
 

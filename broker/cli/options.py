@@ -84,6 +84,11 @@ _OPTIONS = (
         shell_complete=_completing("auto", *registry.BUILT_IN),
         help=f"One of auto, {', '.join(registry.BUILT_IN)}, or an installed one.",
     ),
+    click.option("--image", metavar="NAME|PATH", help="Run commands in this image."),
+    click.option("--root", is_flag=True, help="Make commands user 0 inside the sandbox."),
+    click.option(
+        "--keep-processes", is_flag=True, help="Keep background processes until the session ends."
+    ),
     click.option("--timeout", type=float, metavar="SECONDS", help="Stop a command after this."),
     click.option("--memory", metavar="SIZE", help="A command's memory limit, such as 4G."),
     click.option("--processes", type=int, metavar="N", help="A command's limit on processes."),
@@ -120,6 +125,9 @@ def source_of(flags: dict[str, Any]) -> RootSource:
         "observe": "reads" if flags["explain"] else None,
         "history": flags["history"],
         "env": flags["env"] or None,
+        "image": flags["image"],
+        "root": flags["root"] or None,
+        "keep_processes": flags["keep_processes"] or None,
         "limits": limits or None,
     }
     return RootSource(

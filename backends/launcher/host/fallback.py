@@ -36,6 +36,6 @@ class Mediation:
             except CannotTrap as refusal:
                 self._refusal = refusal
         needs_traps = confinement.observe_reads or confinement.has_unlisted_matches
-        if needs_traps or {*confinement.require} & {*_NEED_TRAPS}:
+        if needs_traps or confinement.root or {*confinement.require} & {*_NEED_TRAPS}:
             raise CannotTrap(self._refusal.cause, self._refusal.remedy)
         return await build(False)

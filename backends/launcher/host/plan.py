@@ -212,7 +212,10 @@ def for_launcher(
         explains=confinement.observe_reads,
         homes=homes(confinement),
         names_threads=bool(confinement.devices),
+        is_root=confinement.root,
     )
+    if confinement.root:
+        launcher = launcher._replace(filter=seccomp.refusing_filter_for_root(), is_root=True)
     # The mediator binds commands' sockets, so it is the outer domain that knows them as its own.
     narrowed = ruleset.plan(inner, abi, apart_from=ruleset.RESOLVE_UNIX) if inner else None
     return launcher._replace(mediator=mediator, inner=narrowed)

@@ -66,6 +66,7 @@ _ON_FILES = {
     " chown lchown fchownat truncate utime utimes futimesat setxattr lsetxattr removexattr"
     " lremovexattr",
 }
+_CHANGING_USERS = "setuid setgid setreuid setregid setresuid setresgid setgroups fchown"
 OF_A_PROCESS = "prlimit64 sched_setaffinity sched_setscheduler sched_setparam sched_setattr"
 _F_SETLEASE = 1024
 
@@ -89,7 +90,7 @@ def has_bit(index: int, bit: int) -> Test:
     return (index, MASKED, bit, bit)
 
 
-def refusals() -> Iterator[Rule]:
+def refusals(*, is_root: bool = False) -> Iterator[Rule]:
     """Yield the rules that refuse calls in every Linux sandbox."""
     for table, action in ((_REFUSED, _REFUSE), (_MISSING, _PRETEND_MISSING)):
         for names in table.values():
@@ -98,12 +99,7 @@ def refusals() -> Iterator[Rule]:
         yield _REFUSE, name, (has_bit(0, CLONE_NEWUSER),)
     for request in _TYPING_INTO_A_TERMINAL:
         yield _REFUSE, "ioctl", (is_int(1, request),)
-    setuid = stat.S_ISUID
-    for name, index in _MODE_AT.items():
-        yield _REFUSE, name, (has_bit(index, setuid),)
-    for name, index in OPEN_FLAGS_AT.items():
-        for flag in _CREATING:
-            yield _REFUSE, name, (has_bit(index, flag), has_bit(index + 1, setuid))
+    yield from _as_root() if is_root else _making_setuid_files()
     # Some families, such as vsock, do not stop at a network namespace.
     for test in _none_of(0, _FAMILIES):
         yield _NO_FAMILY, "socket", (test,)
@@ -112,6 +108,22 @@ def refusals() -> Iterator[Rule]:
         for test in _none_of(2, _PROTOCOLS):
             yield _NO_PROTOCOL, "socket", ((0, EQ, family), test)
     yield _NO_PROTOCOL, "socket", ((0, EQ, socket.AF_NETLINK), (2, NE, 0))  # only routing tables
+
+
+def _making_setuid_files() -> Iterator[Rule]:
+    for name, index in _MODE_AT.items():
+        yield _REFUSE, name, (has_bit(index, stat.S_ISUID),)
+    for name, index in OPEN_FLAGS_AT.items():
+        for flag in _CREATING:
+            yield _REFUSE, name, (has_bit(index, flag), has_bit(index + 1, stat.S_ISUID))
+
+
+def _as_root() -> Iterator[Rule]:
+    """Yield the rules by which a change of user seems to succeed, where only one user exists.
+
+    The mediator does the same for `chown` by path, and makes a setuid file without that bit.
+    """
+    yield from ((failing(0), name, ()) for name in _CHANGING_USERS.split())
 
 
 def _none_of(index: int, allowed: tuple[int, ...]) -> Iterator[Test]:
@@ -190,6 +202,12 @@ def refusing_filter(is_mediated: bool) -> bytes:
 
 
 @functools.cache
+def refusing_filter_for_root() -> bytes:
+    """Return the same for commands that are root. It must never be used without a mediator."""
+    return compile_filter([*refusals(is_root=True), *_sparing_pid_1(), *mediator_refusals()])
+
+
+@functools.cache
 def trapping_filter(
     reads: Reads, observe: bool, explains: bool, has_unlisted_matches: bool
 ) -> tuple[bytes, dict[int, str]]:
@@ -200,7 +218,8 @@ def trapping_filter(
     else:
         rules.append((TRAP, "utimensat", ((1, NE, 0),)))  # without a path, the mounts decide
         # No mount covers the hooks of a nested repository, and these could make one executable.
-        rules += [(TRAP, "fchmod", (has_bit(1, bit),)) for bit in (*_EXECUTE_BITS, stat.S_ISUID)]
+        bits = (*_EXECUTE_BITS, stat.S_ISUID, stat.S_ISGID)
+        rules += [(TRAP, "fchmod", (has_bit(1, bit),)) for bit in bits]
     rules.append((TRAP, "fsetxattr", ()))
     rules += ((TRAP, name, ((1, NE, 0),)) for name in ("setpriority", "ioprio_set"))
     if explains:

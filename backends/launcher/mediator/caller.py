@@ -30,7 +30,7 @@ class Tracee:
     command's.
     """
 
-    __slots__ = ("handles", "identity", "resolve", "thread", "traps", "wanted")
+    __slots__ = ("handles", "identity", "is_altered", "resolve", "thread", "traps", "wanted")
 
     def __init__(self, traps: Traps, identity: int, thread: int) -> None:
         self.traps, self.identity, self.thread = traps, identity, thread
@@ -40,6 +40,8 @@ class Tracee:
         """What the call would do to which name in which folder, in case that is not found."""
         self.resolve: int | None = None
         """For `openat2`, its limits on the path. Its flags are in memory, so it never continues."""
+        self.is_altered = False
+        """Whether the call is to be made with another mode than it has, and so never continues."""
 
     def keep(self, descriptor: int) -> int:
         self.handles.append(descriptor)

@@ -49,11 +49,11 @@ class FileMediator:
         self._lookup, self._git = lookup, git = Lookup(plan.stand_ins), GitFiles(roots, broker)
         self._looker = looker = Looker(lookup, roots, plan)
         self._opener = Opener(lookup, looker, roots, git, self._blocking, plan)
-        self._namer = Namer(lookup, looker, roots, git)
+        self._namer = Namer(lookup, looker, roots, git, plan.is_root)
         self._handlers: dict[str, Handler] = {
             **{name: functools.partial(looker.look, name) for name in LOOKUPS},
             **_for_names(self._opener, self._namer),
-            **_for_metadata(Metadata(lookup, roots, self._opener.terminals)),
+            **_for_metadata(Metadata(lookup, roots, self._opener.terminals, plan.is_root)),
             "close": lambda c, a: git.close(c, a[0]),
             **dict.fromkeys(("dup", "dup2", "dup3"), lambda c, a: git.duplicate(c, a[0])),
             "fcntl": self._fcntl,

@@ -15,6 +15,7 @@ from stockade.backends.launcher.seccomp_notify import as_int
 from stockade.backends.launcher.syscalls import AT_EMPTY_PATH, AT_FDCWD, call, libc
 
 NO_FOLLOW, BY_DESCRIPTOR = 0x100, 1 << 32
+SET_ID = stat.S_ISUID | stat.S_ISGID
 _MAX_VALUE = 1 << 16
 
 Target = tuple[int, int, int]
@@ -22,7 +23,8 @@ Target = tuple[int, int, int]
 
 
 class Metadata:
-    def __init__(self, lookup: Lookup, roots: Roots, terminals: Terminals) -> None:
+    def __init__(self, lookup: Lookup, roots: Roots, terminals: Terminals, is_root: bool) -> None:
+        self._is_root = is_root
         self._lookup, self._roots, self._terminals = lookup, roots, terminals
 
     def _find(self, caller: Tracee, folder: int, address: int, flags: int) -> int:
@@ -59,6 +61,8 @@ class Metadata:
 
     def chmod(self, caller: Tracee, target: Target, mode: int) -> int:
         name = self._allowed(caller, target, never=stat.S_IFLNK)
+        if self._is_root and mode & SET_ID:  # a folder's setgid bit gives nobody a right
+            mode &= ~(stat.S_ISUID if os.path.isdir(name) else SET_ID)
         if mode & stat.S_ISUID:  # it would hand this user's rights to the others
             self._roots.reports.attempt(Call.REFUSED_SETUID, b"")
             raise failure(errno.EPERM)
@@ -66,6 +70,8 @@ class Metadata:
         return 0
 
     def chown(self, caller: Tracee, target: Target, user: int, group: int) -> int:
+        if self._is_root:  # no other owner exists, so only the call's errors are real
+            user = group = -1
         return call("chown", self._allowed(caller, target), as_int(user), as_int(group))
 
     def truncate(self, caller: Tracee, target: Target, size: int) -> int:

@@ -11,6 +11,7 @@ from stockade.backends.launcher.mediator.caller import Tracee, failure
 from stockade.backends.launcher.mediator.git_files import GitFiles
 from stockade.backends.launcher.mediator.looking import Looker
 from stockade.backends.launcher.mediator.lookup import Lookup
+from stockade.backends.launcher.mediator.metadata import SET_ID
 from stockade.backends.launcher.mediator.roots import GitKind, Roots
 from stockade.backends.launcher.syscalls import AT_EMPTY_PATH, call
 
@@ -37,7 +38,10 @@ class DirEntry:
 class Namer:
     """A reserved name is never made, and neither is a link or a folder that could hold one."""
 
-    def __init__(self, lookup: Lookup, looker: Looker, roots: Roots, git: GitFiles) -> None:
+    def __init__(
+        self, lookup: Lookup, looker: Looker, roots: Roots, git: GitFiles, is_root: bool
+    ) -> None:
+        self._mode_bits = 0xFFFF & ~(SET_ID if is_root else 0)
         self._lookup, self._looker, self._roots, self._git = lookup, looker, roots, git
 
     def entry(self, caller: Tracee, folder: int, name: bytes, kind: Call) -> DirEntry:
@@ -76,7 +80,7 @@ class Namer:
             raise failure(errno.EPERM)
         self.check_new(entry, Call.LINK)
         caller.take_umask()
-        os.mknod(entry.name, mode & 0xFFFF, dir_fd=entry.folder)
+        os.mknod(entry.name, mode & self._mode_bits, dir_fd=entry.folder)
         return 0
 
     def symlink(self, caller: Tracee, target: int, folder: int, address: int) -> int:

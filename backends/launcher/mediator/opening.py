@@ -13,6 +13,7 @@ from stockade.backends.launcher.mediator.caller import Tracee, failure, field, r
 from stockade.backends.launcher.mediator.git_files import GitFiles
 from stockade.backends.launcher.mediator.looking import Looker
 from stockade.backends.launcher.mediator.lookup import Lookup
+from stockade.backends.launcher.mediator.metadata import SET_ID
 from stockade.backends.launcher.mediator.roots import GitKind, Roots
 from stockade.backends.launcher.mediator.waiting import BlockingCalls, become_uninterruptible
 from stockade.backends.launcher.plans import FilePlan
@@ -54,7 +55,8 @@ class Opener:
         """Landlock refuses an open for writing outside the direct folders, whatever the path is
         by then. It would not refuse one that only reads, creates or truncates."""
         is_for_writing = flags & os.O_ACCMODE in (os.O_WRONLY, os.O_RDWR)
-        return is_for_writing and caller.resolve is None and self.is_direct(path)
+        is_as_asked = caller.resolve is None and not caller.is_altered
+        return is_for_writing and is_as_asked and self.is_direct(path)
 
     def open_with_limits(
         self, caller: Tracee, folder: int, address: int, how_at: int, size: int
@@ -66,8 +68,10 @@ class Opener:
         with contextlib.suppress(FileNotFoundError):  # the kernel checks `how` before the path
             call("openat2", -1, b"", how, size)
         flags, mode, resolve = struct.unpack_from("QQQ", how)
-        if resolve & RESOLVE_CACHED or flags >> 31 or mode & stat.S_ISUID:
-            raise failure(errno.EPERM if mode & stat.S_ISUID else errno.EAGAIN)
+        if mode & stat.S_ISUID and not self._plan.is_root:
+            raise failure(errno.EPERM)
+        if resolve & RESOLVE_CACHED or flags >> 31:
+            raise failure(errno.EAGAIN)
         caller.resolve = resolve
         return self.open(caller, folder, address, flags, mode)
 
@@ -84,6 +88,8 @@ class Opener:
 
     def open(self, caller: Tracee, folder: int, address: int, flags: int, mode: int) -> int | None:
         lookup, flags = self._lookup, flags & 0x7FFFFFFF
+        if self._plan.is_root and flags & (os.O_CREAT | O_UNNAMED) and mode & SET_ID:
+            mode, caller.is_altered = mode & ~SET_ID, True
         only_reads = flags & os.O_PATH or not flags & (_WRITING | os.O_CREAT)
         is_judged = caller.resolve is not None or (
             self._roots.judges_reads and not flags & os.O_PATH
