@@ -56,6 +56,10 @@ class HostPrograms:
         something in it was made writable by name.
         """
         trail = filesystem.resolve(path)
+        # Another process may be a command, whose open files in /proc hold whatever it likes.
+        processes = {step for step in trail.steps if re.fullmatch(r"/proc/\d+", step)}
+        if processes - {f"/proc/{os.getpid()}"}:
+            return True
         # A root cannot itself be replaced, nor can the folders on the way to a protected one.
         # Roots are canonical, so one that is now a link was replaced by a file action.
         steps = [step for step in trail.steps if step not in self._writable or os.path.islink(step)]

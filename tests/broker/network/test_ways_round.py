@@ -1,5 +1,6 @@
 """Rules hold for a host's other ports, addresses and names, and when the policy changes."""
 
+import os
 import socket
 
 import pytest
@@ -100,6 +101,12 @@ def test_a_grant_counts_in_a_protected_folder_and_after_it_became_a_link(scratch
     for path in (f"{keys}/config", str(link)):
         assert not before.is_writable(path, protected=keys)
         assert after.is_writable(path, protected=keys)
+
+
+def test_what_another_process_holds_open_counts_as_writable(scratch):
+    programs = HostPrograms(load(scratch), {}, set())
+    assert programs.is_writable(f"/proc/{os.getppid()}/fd/0")
+    assert not programs.is_writable("/proc/self/status")
 
 
 def test_a_forged_java_store_takes_bounded_memory():
