@@ -10,7 +10,7 @@ import tarfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import docker
 import docker.constants
@@ -107,14 +107,34 @@ class Engine:
 
     def variables_of(self, image: str) -> dict[str, str]:
         """Return an image's environment, and pull the image first if it is missing."""
+        listed = self.details_of(image)["Config"].get("Env") or ()
+        return dict(entry.partition("=")[::2] for entry in listed)
+
+    def export(self, image_id: str, file: IO[bytes]) -> None:
+        """Write an image to a file, as `docker save` does. An OSError is the file's own."""
+        failure = "the image could not be exported"
+        # The engine is silent while it prepares the archive, which takes minutes for a large one.
+        usual, self._api.timeout = self._api.timeout, 3600
+        with _explained(failure):
+            chunks = self._api.get_image(image_id)
+        self._api.timeout = usual
+        while True:
+            with _explained(failure):
+                chunk = next(chunks, None)
+            if chunk is None:
+                return
+            file.write(chunk)
+
+    def details_of(self, image: str) -> dict[str, Any]:
+        """Return what the engine knows of an image, and pull the image first if it is missing."""
         remedy = f"check `image` in the policy, or run `docker pull {image}`"
         with _explained(f"the image {image} is missing and could not be pulled", remedy):
             try:
-                details = self._api.inspect_image(image)
+                details: dict[str, Any] = self._api.inspect_image(image)
             except docker.errors.ImageNotFound:
                 self._pull(image)
                 details = self._api.inspect_image(image)
-        return dict(entry.partition("=")[::2] for entry in details["Config"].get("Env") or ())
+        return details
 
     def _pull(self, image: str) -> None:
         report, said = logging.getLogger("stockade").warning, 0.0
