@@ -85,6 +85,14 @@ def test_a_run_with_nobody_to_ask_makes_no_authority(scratch, monkeypatch):
     assert "cryptography" in with_a_rule.stderr and "cryptography" not in plain.stderr
 
 
+def test_a_run_at_a_terminal_makes_none_if_it_never_asks(scratch):
+    command = ["setsid", "--ctty", STOCKADE, "run", "--approval", "never", "-c"]
+    with terminal() as (_, device):
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), device)
+        line = "case $JAVA_TOOL_OPTIONS in *trustStore*) exit 1; esac"
+        subprocess.run([*command, line], cwd=scratch.workspace, check=True, **streams)
+
+
 def test_a_json_rpc_client_can_give_it(scratch, server):
     with on_stdio(scratch.workspace, "--allow-host", server.address) as rpc:
         rpc.call("initialize", review=True)

@@ -66,7 +66,7 @@ public class Fetch {
         var upload = (HttpURLConnection) URI.create(urls[0] + "/up").toURL().openConnection();
         upload.setDoOutput(true);
         upload.getOutputStream().write(1);
-        if (upload.getResponseCode() == 403)
+        if (upload.getResponseCode() == 403 || upload.getResponseCode() == 407)
             URI.create(urls[0] + "/").toURL().openStream().transferTo(System.out);
     }
 }
@@ -99,10 +99,15 @@ def java_classes(tmp_path_factory):
 
 
 @pytest.mark.usefixtures("one_variable")
-async def test_http_clients_download_and_cannot_upload(open_session, serve, scratch, java_classes):
+async def test_http_clients_download_and_cannot_upload(
+    open_session, serve, scratch, backend, java_classes
+):
     scratch.host(f"cp -r {java_classes} classes")
     ruled, refused = await check_clients(open_session, serve, lambda _: ["/"], UPLOAD_THEN_DOWNLOAD)
-    assert refused == {name: [f"POST {ruled.url()}/up"] for name in UPLOAD_THEN_DOWNLOAD}
+    expected = {name: [f"POST {ruled.url()}/up"] for name in UPLOAD_THEN_DOWNLOAD}
+    if backend == "linux-landlock":  # Java sends no password, so its request is no command's
+        expected["java"] = []
+    assert refused == expected
 
 
 INSTALLS = {
