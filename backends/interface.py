@@ -30,6 +30,9 @@ class Unavailable(Exception):
         super().__init__(f"{cause}; {remedy}")
         self.cause, self.remedy = cause, remedy
 
+    def __reduce__(self) -> tuple[type["Unavailable"], tuple[str, str]]:
+        return Unavailable, (self.cause, self.remedy)
+
 
 class CannotTrap(Unavailable):
     """There can be no mediator here. A backend that has mounts can do without one."""

@@ -9,13 +9,13 @@ import functools
 import os
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Unpack
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Unpack
 
 import trio
 from msgspec.structs import replace
 
 from stockade.backends.interface import Protection, lacking
-from stockade.broker import validation
+from stockade.broker import opening, validation
 from stockade.broker.audit.log import AuditLog
 from stockade.broker.authorization.approvals import Approvals
 from stockade.broker.authorization.authorizer import Authorizer
@@ -29,6 +29,8 @@ from stockade.broker.guard.guard import Guard
 from stockade.broker.jobs.job import Job, checked_size, drop_oldest_ended
 from stockade.broker.lifecycle import ExternalOperation, Lifecycle, Operation
 from stockade.broker.network.gateway import Exposure, Gateway
+from stockade.broker.opening import Opening
+from stockade.broker.options import SessionOptions
 from stockade.broker.result import SESSION_CLOSED, Checkpoint, HistoryError, Result, Timeline
 from stockade.broker.storage.home.private import Homes
 from stockade.broker.storage.session_folders import SessionFolders
@@ -53,6 +55,21 @@ if TYPE_CHECKING:
     from stockade.broker.tools.catalogue import Tool
     from stockade.broker.tools.replies import ToolReply
     from stockade.broker.tools.toolbox import Toolbox
+
+P = ParamSpec("P")
+
+
+def _opens_a_session(
+    method: Callable[Concatenate["Session", P], AsyncIterator["Session"]],
+) -> Callable[Concatenate["Session", P], Opening["Session"]]:
+    """Turn a method that yields a session once into one that returns an Opening."""
+    context = contextlib.asynccontextmanager(method)
+
+    @functools.wraps(method)
+    def call(self: "Session", /, *arguments: P.args, **keywords: P.kwargs) -> Opening["Session"]:
+        return Opening(context(self, *arguments, **keywords), self._spawn)
+
+    return call
 
 
 class Session:
@@ -133,6 +150,16 @@ class Session:
         """A digest of the policy, which results and the audit log carry too."""
         return self._policy.version
 
+    @property
+    def has_root(self) -> bool:
+        """Whether the policy has `root`, which makes commands root in their sandbox."""
+        return self._policy.root
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether the session has ended, or has begun to."""
+        return self._lifecycle.is_closed
+
     async def run(
         self,
         command: str | Sequence[Path],
@@ -145,20 +172,26 @@ class Session:
         write: Sequence[Path] = (),
         hosts: Sequence[str] = (),
         on_output: Sink | None = None,
+        merged: bool = False,
     ) -> Result:
         """Run a command and wait for it to end. This is short for `perform(Run(...))`."""
         action = Run(command, cwd, env, stdin, timeout, read, write, hosts)
-        return await self._perform(action, Stdio(on_output))
+        return await self._perform(action, Stdio(on_output, merged=merged))
 
     async def perform(
-        self, action: Action | Mapping[str, Any], *, on_output: Sink | None = None
+        self,
+        action: Action | Mapping[str, Any],
+        *,
+        on_output: Sink | None = None,
+        merged: bool = False,
     ) -> Result:
         """Decide on an action, or on its JSON form, and carry it out if it is allowed.
 
         A denial or a bad argument is a Result. If this call is cancelled, all that it started is
         dead when it returns. `on_output(stream, data)` gets a command's output as it comes.
+        With `merged`, a command's stderr goes to its stdout, in the order of writing.
         """
-        return await self._perform(action, Stdio(on_output))
+        return await self._perform(action, Stdio(on_output, merged=merged))
 
     async def _perform(
         self, action: Action | Mapping[str, Any], stdio: Stdio, attend: Attendant | None = None
@@ -427,6 +460,11 @@ class Session:
             undo.pop_all()
         return listener
 
+    async def backend(self) -> str:
+        """Return the name of the backend that runs the commands. Raise Unavailable if none can."""
+        backend, _ = await self._runner.choose_backend()
+        return backend.name
+
     async def missing_protections(self) -> Mapping[Protection, str]:
         """Return the optional protections that the session's backend lacks, each with a remedy.
 
@@ -522,7 +560,7 @@ class Session:
                         child._refuse_all()
                 await self._runner.wait_for_the_stopped()
 
-    @contextlib.asynccontextmanager
+    @_opens_a_session
     async def child(
         self,
         workspace: Path | None = None,
@@ -546,6 +584,14 @@ class Session:
                 yield session
             finally:
                 self._children.remove(session)
+
+    async def aclose(self) -> None:
+        """End a session that `open()` returned, as leaving a block would. Any task may call it.
+
+        All is gone when it returns, even if it was cancelled, and a second call does no harm.
+        Raises RuntimeError if the session belongs to a block.
+        """
+        await opening.close(self)
 
     def _refuse_all(self) -> None:
         """Stop all that runs or waits, here and in child sessions, and let nothing more start."""
@@ -588,7 +634,7 @@ async def open_from(
 
 
 def open_session(
-    workspace: Path | None = None,
+    workspace: Path | SessionOptions | None = None,
     profile: str | None = None,
     policy: Path | None = None,
     backend: str = "auto",
@@ -597,8 +643,10 @@ def open_session(
     temporary: bool = False,
     resolver: "Resolver | None" = None,
     **settings: Unpack[SettingKeywords],
-) -> contextlib.AbstractAsyncContextManager[Session]:
-    """Open a session, for use with `async with`. Leaving the block ends all that it started.
+) -> Opening[Session]:
+    """Open a session, with `async with` or `open()`. Closing it ends all that it started.
+
+    `workspace` may be a SessionOptions, and the other arguments then take the place of its own.
 
     `profile` is a built-in one or one from the policy files, and is their default or
     workspace-write unless given. `policy` is a policy file. `settings` are a profile's keys, and
@@ -607,8 +655,13 @@ def open_session(
 
     Raises PolicyError if the workspace, a file or a setting is wrong.
     """
+    if isinstance(workspace, SessionOptions):
+        named: dict[str, Any] = {"profile": profile, "policy": policy, "temporary": temporary}
+        named["backend"] = backend != "auto" and backend
+        keywords = workspace.keywords() | {k: v for k, v in named.items() if v} | dict(settings)
+        return open_session(reviewer=reviewer, resolver=resolver, **keywords)
     if temporary == (workspace is not None):
         raise PolicyError("Give either a workspace or temporary=True.")
     folder = "" if workspace is None else os.fspath(workspace)
     source = RootSource(HostEnvironment.current(), folder, profile, settings, policy, temporary)
-    return open_from(source, backend, reviewer, resolver)
+    return Opening(open_from(source, backend, reviewer, resolver))

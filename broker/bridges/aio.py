@@ -8,6 +8,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
+from types import TracebackType
 from typing import Any, Unpack
 
 import trio
@@ -18,6 +19,7 @@ from stockade.broker.bridges.facade import Exposure, Facade, Method, P, T, attri
 from stockade.broker.bridges.portal import Call, OpenContext, Opener, Portal
 from stockade.broker.events import Answer, Event, Request
 from stockade.broker.jobs import job, shell
+from stockade.broker.options import SessionOptions
 from stockade.policy.actions import Action, Path
 from stockade.policy.settings import SettingKeywords
 
@@ -123,7 +125,9 @@ class Session(facade.BaseSession):
     shell = _awaiting(returning(Shell, session.Session.shell))
     expose = _awaiting(returning(Exposure, session.Session.expose))
     listen = _awaiting(session.Session.listen)
+    backend = _awaiting(session.Session.backend)
     missing_protections = _awaiting(session.Session.missing_protections)
+    offer_download_only = _awaiting(session.Session.offer_download_only)
     jobs = attribute(session.Session, lambda inner: [Job(each) for each in inner.jobs])
 
     def events(self, *, review: bool = True) -> Events:
@@ -142,17 +146,55 @@ class Session(facade.BaseSession):
         profile: str | None = None,
         reviewer: Reviewer | None = None,
         **settings: Unpack[SettingKeywords],
-    ) -> contextlib.AbstractAsyncContextManager["Session"]:
+    ) -> "Opening":
         """Open a session that can do no more than this one, as `stockade.Session.child` does."""
         opener = functools.partial(self._inner.child, workspace, profile)
-        return _open(Session, self._portal, opener, reviewer=reviewer, **settings)
+        return Opening(self._portal, opener, reviewer=reviewer, **settings)
+
+    async def aclose(self) -> None:
+        """End a session that `open()` returned, as `stockade.Session.aclose` does."""
+        await _wait(self._portal.submit(self._inner.aclose))
+
+
+class Opening:
+    """This is `stockade.Opening`, for asyncio."""
+
+    def __init__(self, portal: Portal | None, opener: Opener, /, **keywords: Any) -> None:
+        self._portal, self._opener, self._keywords = portal, opener, keywords
+        self._block = _open(Session, portal, opener, **keywords)
+
+    async def __aenter__(self) -> Session:
+        return await self._block.__aenter__()
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self._block.__aexit__(kind, error, traceback)
+
+    async def open(self) -> Session:
+        """Open the session outside a block. Any task, on any loop, may end it with `aclose`."""
+        portal = self._portal or _new_portal()
+        call = portal.submit(facade.open_outside_a_block, Session, self._opener, **self._keywords)
+        try:
+            return await _wait(call)
+        except asyncio.CancelledError:
+            if not call.future.exception() and (too_late := call.future.result()):
+                await too_late.aclose()
+            raise
+
+
+def _new_portal() -> Portal:
+    return Portal(functools.partial(_on_the_loop, asyncio.get_running_loop()))
 
 
 @contextlib.asynccontextmanager
 async def _open(
     kind: Callable[[Any], T], portal: Portal | None, opener: Opener, /, **keywords: Any
 ) -> AsyncIterator[T]:
-    portal = portal or Portal(functools.partial(_on_the_loop, asyncio.get_running_loop()))
+    portal = portal or _new_portal()
     context = OpenContext(portal, opener, keywords)
     try:
         for opened in await _wait(portal.submit(context.entered, kind)):
@@ -164,7 +206,7 @@ async def _open(
 
 
 def open_session(
-    workspace: Path | None = None,
+    workspace: Path | SessionOptions | None = None,
     profile: str | None = None,
     policy: Path | None = None,
     backend: str = "auto",
@@ -173,12 +215,12 @@ def open_session(
     temporary: bool = False,
     resolver: Resolver | None = None,
     **settings: Unpack[SettingKeywords],
-) -> contextlib.AbstractAsyncContextManager[Session]:
-    """Open a session as `stockade.open_session` does, for use with `async with`.
+) -> Opening:
+    """Open a session as `stockade.open_session` does, with `async with` or `open()`.
 
-    Callbacks may be plain functions or coroutine functions, and run on the loop that entered it.
+    Callbacks may be plain functions or coroutine functions, and run on the loop that opened it.
     """
     opener = functools.partial(
         session.open_session, workspace, profile, policy, backend, temporary=temporary
     )
-    return _open(Session, None, opener, reviewer=reviewer, resolver=resolver, **settings)
+    return Opening(None, opener, reviewer=reviewer, resolver=resolver, **settings)

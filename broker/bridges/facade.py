@@ -10,7 +10,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
 
 import trio
 
-from stockade.broker import session
+from stockade.broker import opening, session
 from stockade.broker.bridges import portal
 from stockade.broker.events import Event
 from stockade.broker.jobs import job, shell
@@ -61,12 +61,23 @@ class BaseSession(Facade[session.Session]):
     profile = attribute(session.Session, lambda each: each.profile)
     policy_version = attribute(session.Session, lambda each: each.policy_version)
     has_history = attribute(session.Session, lambda each: each.has_history)
+    has_root = attribute(session.Session, lambda each: each.has_root)
+    is_closed = attribute(session.Session, lambda each: each.is_closed)
     requests = attribute(session.Session, lambda each: each.requests)
     grants = attribute(session.Session, lambda each: each.grants)
     tools = _at_once(session.Session.tools)
     describe = _at_once(session.Session.describe)
     answer = _at_once(session.Session.answer)
     revoke = _at_once(session.Session.revoke)
+
+
+async def open_outside_a_block(
+    kind: Callable[[session.Session], T], opener: Callable[..., Any], /, **keywords: Any
+) -> T:
+    """Open a session behind a facade, and keep the portal's thread until the session is closed."""
+    inner = await opener(**keywords).open()
+    portal.current.get().submit(opening.wait_until_closed, inner)
+    return kind(inner)
 
 
 class BaseJob(Facade[job.Job]):

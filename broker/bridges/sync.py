@@ -8,6 +8,7 @@ import concurrent.futures
 import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from types import TracebackType
 from typing import Any, Literal, Unpack
 
 import trio
@@ -18,6 +19,7 @@ from stockade.broker.bridges.facade import Exposure, Facade, Method, P, T, attri
 from stockade.broker.bridges.portal import Call, OpenContext, Opener, Portal
 from stockade.broker.events import Answer, Event, Request
 from stockade.broker.jobs import job, shell
+from stockade.broker.options import SessionOptions
 from stockade.broker.result import Result
 from stockade.broker.terminal.reviewer import TerminalReviewer
 from stockade.policy.actions import Action, Data, Path, Run
@@ -103,7 +105,9 @@ class Session(facade.BaseSession):
     shell = _blocking(returning(Shell, session.Session.shell))
     expose = _blocking(returning(Exposure, session.Session.expose))
     listen = _blocking(session.Session.listen)
+    backend = _blocking(session.Session.backend)
     missing_protections = _blocking(session.Session.missing_protections)
+    offer_download_only = _blocking(session.Session.offer_download_only)
     jobs = attribute(session.Session, lambda inner: [Job(each) for each in inner.jobs])
 
     # These two are written out because `on_output` has another type here: nothing would await it.
@@ -119,16 +123,22 @@ class Session(facade.BaseSession):
         write: Sequence[Path] = (),
         hosts: Sequence[str] = (),
         on_output: Sink | None = None,
+        merged: bool = False,
     ) -> Result:
         """Run a command and wait for it. This is short for `perform(Run(...))`."""
         action = Run(command, cwd, env, stdin, timeout, read, write, hosts)
-        return self.perform(action, on_output=on_output)
+        return self.perform(action, on_output=on_output, merged=merged)
 
     def perform(
-        self, action: Action | Mapping[str, Any], *, on_output: Sink | None = None
+        self,
+        action: Action | Mapping[str, Any],
+        *,
+        on_output: Sink | None = None,
+        merged: bool = False,
     ) -> Result:
         """Decide on an action, and carry it out if it is allowed, as `stockade.Session` does."""
-        return _wait(self._portal.submit(self._inner.perform, action, on_output=on_output))
+        call = self._portal.submit(self._inner.perform, action, on_output=on_output, merged=merged)
+        return _wait(call)
 
     def events(self, *, review: bool = True) -> Events:
         """Listen to what happens from now on. With `review`, the caller must `answer` requests."""
@@ -146,10 +156,44 @@ class Session(facade.BaseSession):
         profile: str | None = None,
         reviewer: Reviewer | None = None,
         **settings: Unpack[SettingKeywords],
-    ) -> contextlib.AbstractContextManager["Session"]:
+    ) -> "Opening":
         """Open a session that can do no more than this one, as `stockade.Session.child` does."""
         opener = functools.partial(self._inner.child, workspace, profile)
-        return _open(Session, self._portal, opener, reviewer=reviewer, **settings)
+        return Opening(self._portal, opener, reviewer=reviewer, **settings)
+
+    def close(self) -> None:
+        """End a session that `open()` returned, as `stockade.Session.aclose` does."""
+        _wait(self._portal.submit(self._inner.aclose))
+
+
+class Opening:
+    """This is `stockade.Opening`, for blocking code."""
+
+    def __init__(self, portal: Portal, opener: Opener, /, **keywords: Any) -> None:
+        self._portal, self._opener, self._keywords = portal, opener, keywords
+        self._block = _open(Session, portal, opener, **keywords)
+
+    def __enter__(self) -> Session:
+        return self._block.__enter__()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._block.__exit__(kind, error, traceback)
+
+    def open(self) -> Session:
+        """Open the session outside a block. Any thread may use it, and end it with `close`."""
+        work = facade.open_outside_a_block
+        call = self._portal.submit(work, Session, self._opener, **self._keywords)
+        try:
+            return _wait(call)
+        except BaseException:
+            if not call.future.exception() and (too_late := call.future.result()):
+                too_late.close()
+            raise
 
 
 @contextlib.contextmanager
@@ -166,7 +210,7 @@ def _open(
 
 
 def open_session(
-    workspace: Path | None = None,
+    workspace: Path | SessionOptions | None = None,
     profile: str | None = None,
     policy: Path | None = None,
     backend: str = "auto",
@@ -175,14 +219,12 @@ def open_session(
     temporary: bool = False,
     resolver: Resolver | None = None,
     **settings: Unpack[SettingKeywords],
-) -> contextlib.AbstractContextManager[Session]:
-    """Open a session as `stockade.open_session` does, for use with `with`.
+) -> Opening:
+    """Open a session as `stockade.open_session` does, with `with` or `open()`.
 
     Callbacks are plain functions. Each call runs in a thread of its own, and may use the session.
     """
     opener = functools.partial(
         session.open_session, workspace, profile, policy, backend, temporary=temporary
     )
-    return _open(
-        Session, Portal(_in_a_thread), opener, reviewer=reviewer, resolver=resolver, **settings
-    )
+    return Opening(Portal(_in_a_thread), opener, reviewer=reviewer, resolver=resolver, **settings)

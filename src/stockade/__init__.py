@@ -4,6 +4,7 @@
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from stockade import aio as aio
+    from stockade import fleet as fleet
     from stockade import sync as sync
     from stockade._api import *  # noqa: F403
 
@@ -22,7 +23,7 @@ def _refusal_of_system() -> str | None:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("aio", "sync"):
+        if name in ("aio", "fleet", "sync"):
             return __import__(f"stockade.{name}", fromlist=["open_session"])
         if name == "__all__":
             return __dir__()

@@ -11,6 +11,8 @@ from stockade.broker.jobs.job import Chunk as Chunk
 from stockade.broker.jobs.job import Job as Job
 from stockade.broker.jobs.shell import Shell as Shell
 from stockade.broker.network.gateway import Exposure as Exposure
+from stockade.broker.opening import Opening as Opening
+from stockade.broker.options import SessionOptions as SessionOptions
 from stockade.broker.result import Change as Change
 from stockade.broker.result import ChangeKind as ChangeKind
 from stockade.broker.result import Checkpoint as Checkpoint
