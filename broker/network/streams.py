@@ -6,17 +6,18 @@ from typing import Any
 
 import trio
 
-PIECE = 1 << 18
+PIECE = 1 << 19
+_RECORD = 1 << 14  # the most that one read returns, however much room is allocated for it
 
 
 class _GreedyObject(ssl.SSLObject):
     """Decrypts all the records that have arrived. Trio would go round its loop for each 16 KiB."""
 
     def read(self, room: int = 1024, buffer: Any = None) -> bytes:
-        pieces = [super().read(room)]
+        pieces = [super().read(min(room, _RECORD))]
         with contextlib.suppress(ssl.SSLWantReadError):
             while pieces[-1] and (room := room - len(pieces[-1])):
-                pieces.append(super().read(room))
+                pieces.append(super().read(min(room, _RECORD)))
         return b"".join(pieces)
 
 
