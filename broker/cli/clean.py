@@ -5,6 +5,7 @@ import time
 
 import click
 
+from stockade.broker.environments.images import stale as images
 from stockade.broker.history import stale as histories
 from stockade.broker.storage import folders
 from stockade.broker.storage.home import stale
@@ -26,21 +27,23 @@ _DAY = 86400
     show_default=True,
     type=click.IntRange(0),
     metavar="DAYS",
-    help="How long a workspace may go unused before its folder is stale; 0 for all.",
+    help="How long a workspace or an image may go unused before it is stale; 0 for all.",
 )
 def command(workspaces: tuple[str, ...], dry_run: bool, days: int) -> int:
-    """Show each workspace's folders, and remove the stale ones.
+    """Show each workspace's folders and each unpacked image, and remove the stale ones.
 
-    They are its homes and its history.
-    One is stale if its workspace is gone or has long been unused. With WORKSPACES, remove only
-    theirs, stale or not. One that a session is using always stays.
+    A workspace's folders are its homes and its history.
+    One is stale if its workspace or image is gone or has long been unused. With WORKSPACES, or the
+    paths of images, remove only theirs, stale or not. One that a session is using always stays.
     """
     named = {filesystem.canonical(os.path.abspath(path)) for path in workspaces}
     host = HostEnvironment.current()
     found = [*stale.listing(host.cache), *histories.listing(host.state)]
-    for path in sorted(named - {kept.workspace for kept in found}):
+    unpacked = images.listing(host.cache)
+    known = {kept.workspace for kept in found} | {image.reference for image in unpacked}
+    for path in sorted(named - known):
         say(f"nothing is kept for {path}")
-    freed = left = status = 0
+    freed, left, status = _clean_images(host.cache, unpacked, named, days, dry_run)
     for kept in (kept for kept in found if not named or kept.workspace in named):
         size, age = folders.disk_usage([kept.folder]), (time.time() - kept.last_used) / _DAY
         reason = "it was named" if named else _why_stale(kept, age, days)
@@ -57,6 +60,51 @@ def command(workspaces: tuple[str, ...], dry_run: bool, days: int) -> int:
         click.echo(f"{_amount(size):>10}  {printable(whose)}  {outcome}")
     click.echo(f"{_amount(freed)} {'would be ' * dry_run}freed, {_amount(left)} kept.")
     return status
+
+
+def _clean_images(
+    cache: str, found: list[images.Kept], named: set[str], days: int, dry_run: bool
+) -> tuple[int, int, int]:
+    """Show and remove images, and return the bytes freed, the bytes kept and the exit status."""
+    judged = [(image, _why_image_goes(image, named, days)) for image in found]
+    removed = "would be removed" if dry_run else "removed"
+    counted: set[str] = set()
+    keys, layers, lines, freed, left = [], [], [], 0, 0
+    # A shared layer counts for the first image that has it, and those that stay come first.
+    for image, reason in sorted(judged, key=lambda pair: bool(pair[1])):
+        own, counted = image.layers - counted, counted | image.layers
+        if named and image.reference not in named:
+            continue
+        size, age = folders.disk_usage(own), (time.time() - image.last_used) / _DAY
+        if reason:
+            keys, layers, freed = [*keys, image.key], [*layers, *own], freed + size
+            outcome = f"{removed}: {reason}"
+        else:
+            left += size
+            outcome = "kept: in use" if image.is_in_use else f"kept: last used {_ago(age)}"
+        lines.append(f"{_amount(size):>10}  {printable(image.reference)} (image)  {outcome}")
+    if not named and (unwanted := images.leftovers(cache, found)):
+        layers, freed = layers + unwanted, freed + (size := folders.disk_usage(unwanted))
+        lines.append(f"{_amount(size):>10}  layers of no image  {removed}")
+    is_complete = dry_run or images.remove(cache, keys, layers)
+    for line in lines:
+        click.echo(line)
+    if not is_complete:
+        say(f"some layers in {printable(cache)}/images could not be removed")
+    return freed, left, int(not is_complete)
+
+
+def _why_image_goes(image: images.Kept, named: set[str], days: int) -> str | None:
+    if image.is_in_use:
+        return None
+    if named:
+        return "it was named" if image.reference in named else None
+    if image.is_replaced:
+        return "it has changed since"
+    if os.path.isabs(image.reference) and not os.path.lexists(image.reference):
+        return "the image is gone"
+    age = (time.time() - image.last_used) / _DAY
+    return f"last used {_ago(age)}" if age >= days else None
 
 
 def _why_stale(kept: stale.Kept, age: float, days: int) -> str | None:

@@ -1,8 +1,8 @@
 """Marks the layers that this process uses, so that no other removes them.
 
 A hold is a shared lock on one byte of the layers' parent folder; the layer's name is the offset. So
-one descriptor serves all the layers and sessions of a process, and the kernel drops the holds of one
-that dies. Nobody takes an exclusive lock, so taking a hold never waits.
+one descriptor serves all the layers and sessions of a process, and the kernel drops the holds of
+one that dies. Nobody takes an exclusive lock, so taking a hold never waits.
 """
 
 import collections

@@ -80,7 +80,7 @@ class Importer:
                         fill(draft := Draft(place, below))
                         draft.finish()
                         store.publish(chain, place)
-                        store.hold(chain, self._held)
+                        store.hold(chain, self._held)  # before the draft's own hold ends
             chains.append(chain)
             unmerged.append(folder)
         return tuple(chains)

@@ -71,17 +71,22 @@ class Store:
         except FileNotFoundError:
             return None
 
+    def chain_of(self, name: str) -> str | None:
+        """Return the chain id under which a folder is published, if it is."""
+        with contextlib.suppress(FileNotFoundError):
+            if self.name_of(chain := os.readlink(f"{self.layers}/{name}/chain")) == name:
+                return chain
+        return None
+
     def hold(self, chain: str, held: holds.Holds) -> str | None:
         """Hold a finished layer and return its folder, or return None if there is none."""
         if (name := self.name_of(chain)) is None:
             return None
-        held.take(name)
-        if self.name_of(chain) != name:
-            return None
         if not os.path.exists(f"{self.layers}/{name}/tree"):  # somebody deleted it by hand
             self.withdraw(chain)
             return None
-        return f"{self.layers}/{name}"
+        held.take(name)
+        return f"{self.layers}/{name}" if self.name_of(chain) == name else None
 
     @contextlib.contextmanager
     def draft(self) -> Iterator[str]:
@@ -116,10 +121,7 @@ class Store:
         """Return whether a folder is neither published nor held, which it then never is again."""
         if holds.is_held(self.layers, name):  # it may be a draft that is about to be published
             return False
-        with contextlib.suppress(FileNotFoundError):
-            if self.name_of(os.readlink(f"{self.layers}/{name}/chain")) == name:
-                return False
-        return not holds.is_held(self.layers, name)
+        return self.chain_of(name) is None and not holds.is_held(self.layers, name)
 
     def remove_if_unused(self, name: str) -> None:
         if self.is_unused(name):

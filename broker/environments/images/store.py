@@ -147,7 +147,7 @@ def _identity(paths: list[str]) -> tuple[str, int]:
 
 
 def _settled(identify: Callable[[], tuple[str, int]]) -> str:
-    """Return an identity that any later write changes. One in the same tick of the clock may not."""
+    """Return an identity that any later write changes. One in the same clock tick might not."""
     identity, changed = identify()
     if 0 <= (age := time.time_ns() - changed) < _CLOCK_TICK_NS:
         time.sleep((_CLOCK_TICK_NS - age) / 1e9)

@@ -94,7 +94,7 @@ def decompressed(stream: Readable, compression: str | None) -> Iterator[Readable
     elif compression == "xz":
         import lzma
 
-        plain, damage = lzma.LZMAFile(file), lzma.LZMAError
+        plain, damage = lzma.LZMAFile(file), lzma.LZMAError  # noqa: SIM115
     elif compression == "bzip2":
         import bz2
 

@@ -1,8 +1,8 @@
 """Writes a layer's folder, from a tar stream or from any other source of entries.
 
 No name from an image reaches the disk while entries are read: each file's bytes go under a number,
-and the names go into a tree in memory. Only when the digests have been checked is that tree written,
-each name once, by descriptor, into a folder that was just made. So there is no link to follow.
+and the names go into a tree in memory. Only when the digests have been checked is that tree
+written, each name once, by descriptor, into a folder just made. So there is no link to follow.
 
 A layer's folder holds:
 
