@@ -17,12 +17,14 @@ To add an action that is no file action, subclass `Operation` and return it from
 
 import abc
 import contextlib
+import os
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Protocol
 
 import trio
 
+from stockade.backends import forks
 from stockade.backends.interface import Unavailable
 from stockade.broker.authorization.authorizer import (
     ActionRecord,
@@ -117,7 +119,7 @@ class Lifecycle:
         self._history = history
         self._guard, self._authorizer, self._events = guard, authorizer, events
         self._in_flight: set[trio.Event] = set()
-        self.is_closed = False
+        self._owner, self.is_closed = os.getpid(), False
         self.notices: dict[str, Callable[[Snapshot], Iterable[str]]] = {}
         """What the user has yet to be told, by topic. The next result after a scan carries it."""
 
@@ -132,6 +134,7 @@ class Lifecycle:
 
         A bad argument, a denial and a sandbox that cannot be built are all results.
         """
+        forks.refuse_if_inherited(self._owner)
         started, operation, result = time.monotonic(), None, CANCELLED.result()
         self._in_flight.add(done := trio.Event())
         try:
@@ -218,6 +221,7 @@ class Lifecycle:
             pending, self.notices = self.notices.values(), {}
             result.notices = [*(n for tell in pending for n in tell(snapshot)), *result.notices]
         if operation:
+            result.notices += [new for new in self._guard.news() if new not in result.notices]
             self._authorizer.finish(ticket := operation.record.ticket, result)
             for denial in () if result.backend else result.denials:  # a command announces its own
                 self._events.emit(Event(EventKind.DENIED, ticket.id, denial=denial))

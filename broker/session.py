@@ -15,8 +15,8 @@ import trio
 from msgspec.structs import replace
 
 from stockade.backends.interface import Protection, lacking
-from stockade.broker import opening, validation
-from stockade.broker.audit.log import AuditLog
+from stockade.broker import opening, unwinding, validation
+from stockade.broker.audit import log as audit_log
 from stockade.broker.authorization.approvals import Approvals
 from stockade.broker.authorization.authorizer import Authorizer
 from stockade.broker.authorization.memory import memory_for
@@ -102,7 +102,7 @@ class Session:
             loaded.policy, host, self._folders.janitor, self._events, nursery
         )
         stack.callback(self._guard.close)
-        stack.callback((log := AuditLog(host.state)).close)
+        log = stack.enter_context(audit_log.shared(host.state))
         self._approvals: Approvals = Approvals(
             reviewer, self._events, parent._approvals if parent else None
         )
@@ -124,6 +124,7 @@ class Session:
             self._gateway,
             backend,
             nursery,
+            lambda: self._history,
         )
         if loaded.policy.agent:
             nursery.start_soon(homes.follow_logins)
@@ -624,11 +625,12 @@ async def open_from(
     parent: Session | None = None,
 ) -> AsyncIterator[Session]:
     """Open a session whose policy, and view of the host's environment, come from `source`."""
-    with contextlib.ExitStack() as stack, unwrapped():
-        async with trio.open_nursery() as nursery:
+    with unwrapped():
+        async with unwinding.holdings() as stack, trio.open_nursery() as nursery:
             session = Session(source, backend, reviewer, resolver, parent, nursery, stack)
             try:
-                yield session
+                with unwinding.exiting_if_forked():
+                    yield session
             finally:
                 await session._close()
 

@@ -1,6 +1,6 @@
 """The session process forks a supervisor for each of a session's sandboxes.
 
-It is a fresh, single-threaded Python, so it can fork safely whatever threads the broker's program
+It is a single-threaded fork of the fork server, so it can fork safely whatever threads the broker
 has. It runs outside every sandbox, and takes requests from the broker alone. It holds the session's
 lifeline and exits last, so clean-up after a crash begins only once every command is dead.
 """
@@ -22,7 +22,12 @@ channel, and a pidfd of the broker. It returns once everything in the sandbox is
 
 
 def serve(
-    cgroup: str, channel: int, broker_pid: int, set_up: Callable[[], None], supervise: Supervise
+    cgroup: str,
+    channel: int,
+    broker_pid: int,
+    set_up: Callable[[], None],
+    supervise: Supervise,
+    mount: Callable[[protocol.MountRequest, _socket.socket], None] | None = None,
 ) -> None:
     """Serve requests until the broker goes, wait for every sandbox to end, and exit.
 
@@ -54,6 +59,11 @@ def serve(
     for request in requests(control, broker):
         if isinstance(request, LendSocket):
             lend_socket(request, failure)
+        elif mount and isinstance(request, protocol.MountRequest):
+            with _replying(request.reply_to) as asker:
+                if failure:
+                    raise failure
+                mount(request, asker)
         else:
             assert isinstance(request, OpenSandbox)
             open_sandbox(request)

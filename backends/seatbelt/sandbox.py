@@ -8,7 +8,7 @@ import subprocess
 import psutil
 import trio
 
-from stockade.backends import interpreter
+from stockade.backends import forks, interpreter
 from stockade.backends.interface import (
     Command,
     Exit,
@@ -47,7 +47,7 @@ class SeatbeltSandbox(Sandbox):
         self._in_flight: list[int] = []
         self._is_lost = False
         self._closing = trio.Lock()
-        self._channel, theirs = socket.socketpair()
+        self._channel, theirs = forks.socketpair()
         with theirs, contextlib.ExitStack() as undo:
             undo.enter_context(self._channel).settimeout(_TIMEOUT)
             arguments = theirs.fileno(), macos.LIBRARY, self._mark

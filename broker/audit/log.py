@@ -3,6 +3,10 @@
 The log is a series of numbered files, the segments. Each line holds the hash of the line before,
 and a separate file, the head, holds the hash of the last. So a line that was altered or removed
 shows. Any number of brokers may append at once, and be killed at any point.
+
+A writer locks the head for microseconds, but can be suspended just then. So nobody waits for the
+lock. A record that cannot go to the main log goes to the first free side log, which has the same
+format in a subfolder. The writer's next record in the main log says how many there are.
 """
 
 import contextlib
@@ -11,11 +15,15 @@ import fcntl
 import hashlib
 import os
 import re
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import msgspec
 from msgspec import Struct
+
+from stockade.backends import forks
+from stockade.backends.sharing import Shared
 
 VERSION = 1
 GENESIS = b"0" * 64
@@ -26,7 +34,9 @@ _SEAL_SIZE = len(_SEAL) + 64 + len(b'"}\n')
 _HEAD_FORMAT = b"%012d %012d %020d %020d %s\n"
 SEGMENT_BYTES = 16 << 20
 KEPT_SEGMENTS = 16
-_LOCK_SECONDS = 2  # a writer holds the lock for microseconds, unless it has been suspended
+_KEPT_SIDE_SEGMENTS = 2
+_MAX_SIDE_LOGS = 256
+_PATIENCE_SECONDS = 0.001  # enough for a writer that is running
 
 _encode = msgspec.json.Encoder().encode
 
@@ -51,6 +61,16 @@ class Head(Struct):
 
 def segment_path(folder: str, number: int) -> str:
     return f"{folder}/audit-{number:06d}.jsonl"
+
+
+def side_path(folder: str, number: int) -> str:
+    return f"{folder}/audit-side-{number}"
+
+
+def side_logs(folder: str) -> list[int]:
+    """Return the numbers of the side logs that exist."""
+    found = (re.fullmatch(r"audit-side-([1-9]\d*)", name) for name in os.listdir(folder))
+    return sorted(int(match[1]) for match in found if match)
 
 
 def segments(folder: str) -> list[int]:
@@ -81,12 +101,14 @@ def unseal(line: bytes) -> tuple[int, bytes, bytes] | None:
 
 
 class AuditLog:
-    """Appends records to the log in a folder, which is opened when it is first needed."""
+    """Appends records to the log in a folder. Any thread may use it, and it never waits."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._head_file = self._segment_file = -1
-        self._head = Head()
+        self._lock = threading.Lock()
+        self._main = _Chain(folder, KEPT_SEGMENTS)
+        self._unmentioned = 0
+        """The highest side log that was written since the last record in the main log."""
 
     def append(self, fields: Mapping[str, object]) -> None:
         """Append a record, or raise OSError, in which case the action must not go ahead."""
@@ -96,32 +118,76 @@ class AuditLog:
             import json
 
             record = json.dumps(msgspec.to_builtins(fields), separators=(",", ":")).encode()
+        with self._lock:
+            if self._append_to_main(record):
+                return
+            for number in range(1, _MAX_SIDE_LOGS + 1):
+                side = _Chain(side_path(self._folder, number), _KEPT_SIDE_SEGMENTS)
+                with contextlib.closing(side):
+                    if side.append(record):
+                        self._unmentioned = max(self._unmentioned, number)
+                        return
+        raise OSError(errno.EBUSY, "Other brokers hold all of its locks")
+
+    def _append_to_main(self, record: bytes) -> bool:
+        if self._unmentioned:  # it was locked the last time too, so one try is enough
+            if not self._main.append(b'%s,"side_logs":%d}' % (record[:-1], self._unmentioned)):
+                return False
+            self._unmentioned = 0
+            return True
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not self._main.append(record):
+            if time.monotonic() > deadline:
+                return False
+            os.sched_yield()
+        return True
+
+    def close(self) -> None:
+        self._main.close()
+
+
+_logs = Shared[AuditLog]()
+
+
+@contextlib.contextmanager
+def shared(folder: str) -> Iterator[AuditLog]:
+    """Give this process's one writer of the log in a folder."""
+    log = _logs.take(folder, lambda: AuditLog(folder))
+    try:
+        yield log
+    finally:
+        _logs.release(log)
+
+
+class _Chain:
+    """Appends to the segments in one folder, which is opened when it is first needed."""
+
+    def __init__(self, folder: str, kept: int) -> None:
+        self._folder, self._kept = folder, kept
+        self._head_file = self._segment_file = -1
+        self._head = Head()
+
+    def append(self, record: bytes) -> bool:
+        """Append a JSON object, unless another process holds the lock. Raises OSError."""
         try:
             self._lock()
             if not self._is_as_we_left_it():
                 self._catch_up()
             self._write(record)
+        except BlockingIOError:
+            return False
         except BaseException:
             self.close()
             raise
         fcntl.flock(self._head_file, fcntl.LOCK_UN)
+        return True
 
     def _lock(self) -> None:
         if self._head_file < 0:
             os.makedirs(self._folder, mode=0o700, exist_ok=True)
             path = f"{self._folder}/{HEAD}"
-            self._head_file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        deadline = None
-        while True:
-            try:
-                fcntl.flock(self._head_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                deadline = deadline or time.monotonic() + _LOCK_SECONDS
-                if time.monotonic() > deadline:
-                    raise OSError(errno.EBUSY, "Another broker holds its lock") from None
-                time.sleep(0.0001)
-            else:
-                return
+            self._head_file = forks.withhold(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+        fcntl.flock(self._head_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def _is_as_we_left_it(self) -> bool:
         """Return whether the head in memory is current, and its segment has room.
@@ -179,10 +245,10 @@ class AuditLog:
         os.pwrite(self._head_file, self._head.encode(), 0)
 
     def _rotate(self) -> None:
-        """Begin a new segment, and delete those beyond KEPT_SEGMENTS."""
+        """Begin a new segment, and delete those beyond the number to keep."""
         head = self._head
         head.segment, head.size = head.segment + 1, 0
-        head.first_segment = max(head.first_segment, head.segment - KEPT_SEGMENTS + 1)
+        head.first_segment = max(head.first_segment, head.segment - self._kept + 1)
         self._write_head()
         self._open_segment()
         for number in segments(self._folder):

@@ -200,9 +200,10 @@ async def _open(
         for opened in await _wait(portal.submit(context.entered, kind)):
             yield opened
     finally:
-        context.call.cancel()
-        await _wait(context.call)
-        portal.settle()
+        if not portal.is_inherited:  # or the session goes on in the parent
+            context.call.cancel()
+            await _wait(context.call)
+            portal.settle()
 
 
 def open_session(

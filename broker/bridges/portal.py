@@ -3,12 +3,14 @@
 import concurrent.futures
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
 import trio
 
+from stockade.backends import forks
 from stockade.broker.terminal.reviewer import TerminalReviewer
 
 T = TypeVar("T")
@@ -25,10 +27,15 @@ class Portal:
     call is left. Any thread but its own may use it."""
 
     def __init__(self, adapt: Adapter) -> None:
-        self._adapt = adapt
+        self._adapt, self._owner = adapt, os.getpid()
         self._lock = threading.Lock()
         self._calls = 0
         self._thread: threading.Thread | None = None
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a fork of the one that has the thread."""
+        return os.getpid() != self._owner
 
     def adapted(self, callback: Any) -> Any:
         """Return one of the caller's callbacks as a function that Trio can await."""
@@ -39,6 +46,7 @@ class Portal:
         self, function: Callable[..., Awaitable[T]], /, *arguments: Any, **keywords: Any
     ) -> "Call[T]":
         """Start an async function in Trio, adapting the callbacks among its keywords."""
+        forks.refuse_if_inherited(self._owner)
         for name in keywords.keys() & {"on_output", "reviewer", "resolver"}:
             keywords[name] = self.adapted(keywords[name])
         work = functools.partial(function, *arguments, **keywords)

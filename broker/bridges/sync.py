@@ -204,9 +204,10 @@ def _open(
     try:
         yield from _wait(portal.submit(context.entered, kind))
     finally:
-        context.call.cancel()
-        _wait(context.call)
-        portal.settle()
+        if not portal.is_inherited:  # or the session goes on in the parent
+            context.call.cancel()
+            _wait(context.call)
+            portal.settle()
 
 
 def open_session(

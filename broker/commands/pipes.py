@@ -6,9 +6,13 @@ import os
 import select
 import sys
 
+import trio
+
+from stockade.backends import forks
 from stockade.broker.events import Stream
 
 CHUNK = 1 << 18
+_DISCARD_PAUSE = 0.002  # so that endless output does not keep the broker busy
 _STREAMS: tuple[Stream, ...] = ("stdout", "stderr")
 
 
@@ -19,7 +23,7 @@ class Pipes:
         self._poll = select.poll()
         try:
             for stream in _STREAMS:
-                reader, writer = os.pipe()
+                reader, writer = forks.pipe()
                 self.readers[stream] = reader
                 self.writers.append(writer)
                 os.set_blocking(reader, False)
@@ -39,6 +43,26 @@ class Pipes:
         for writer in self.writers:
             fcntl.fcntl(writer, fcntl.F_SETFL, 0)
         return len(self.readers) == 2 and self.are_empty()
+
+    async def discard(self) -> None:
+        """Drop all that is written from now on, and close once nobody holds a writing end."""
+
+        async def empty(reader: int) -> None:
+            while True:
+                await trio.lowlevel.wait_readable(reader)
+                with contextlib.suppress(BlockingIOError):
+                    if not os.read(reader, CHUNK):
+                        return
+                await trio.sleep(_DISCARD_PAUSE)
+
+        try:
+            while self.writers:
+                os.close(self.writers.pop())
+            async with trio.open_nursery() as nursery:
+                for reader in self.readers.values():
+                    nursery.start_soon(empty, reader)
+        finally:
+            self.close()
 
     def close(self) -> None:
         while self.readers:

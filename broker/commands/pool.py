@@ -17,6 +17,7 @@ from stockade.backends.interface import (
     lacking,
     unknown_fields,
 )
+from stockade.broker.commands import building
 from stockade.broker.commands.pipes import Pipes
 from stockade.broker.network import proxy_env
 from stockade.broker.network.gateway import Gateway, ProxyPort, can_redirect
@@ -137,7 +138,8 @@ class Pool:
         choice, refusals = self._chosen or self._choice, dict[str, Unavailable]()
         for name in registry.names() if choice == "auto" else [choice]:
             try:
-                pooled = await self._open(self._backend(name), confinement)
+                async with building.turn():
+                    pooled = await self._open(self._backend(name), confinement)
             except Unavailable as refusal:
                 refusals[name] = refusal
             else:

@@ -2,6 +2,8 @@
 
 Its exit, the end of its output and the death of its tree are separate events. The sandbox reports
 the exit once the tree is dead, and what is then left in the pipes is all the output there is.
+For a command with a mark, the exit is that of its first process, and the rest of its tree is ended
+only if the command is stopped or cancelled.
 """
 
 import contextlib
@@ -16,14 +18,15 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 import trio
 from msgspec import Struct
 
+from stockade.backends import forks
 from stockade.backends.interface import Command, Exit, GitArbiter, Sandbox, SandboxLost
+from stockade.broker.commands import marks
 from stockade.broker.commands.pipes import CHUNK, Pipes
 from stockade.broker.events import Sink, Stream
 from stockade.broker.exception_groups import unwrapped
 from stockade.broker.result import Status, Stop
 
 _QUICK = 0.005  # a command that ends this soon never needs a task to read its output
-_GRACE = 0.3  # from SIGTERM to SIGKILL: enough for git to remove its locks
 _SINK_GRACE = 1.0  # for a sink to take the last output, once it is to be abandoned
 _GATHER = 0.001  # a reader that is woken by every small write slows the writer down
 _SMALL_READ, _MAX_LEFT_IN_PIPE = 1 << 15, 1 << 20
@@ -55,7 +58,10 @@ def timed_out(seconds: float) -> Stop:
 class Process:
     """Runs one command's process tree in a sandbox. `keep` gets all output, and never waits."""
 
-    def __init__(self, sandbox: Sandbox, pipes: Pipes, stdio: Stdio, keep: Sink) -> None:
+    def __init__(
+        self, sandbox: Sandbox, pipes: Pipes, stdio: Stdio, keep: Sink, mark: int | None = None
+    ) -> None:
+        self._mark = mark
         self._sandbox, self._stdio, self._keep = sandbox, stdio, keep
         self._pipes, self._outputs = pipes, pipes.readers
         self._stdin: trio.lowlevel.FdStream | None = None
@@ -107,7 +113,7 @@ class Process:
         stops = None
         with contextlib.ExitStack() as stack:
             if stdio.terminal and stdio.on_stop:
-                ours, stops = os.pipe()
+                ours, stops = forks.pipe()
                 stack.callback(os.close, stops)
                 self._stops = trio.lowlevel.FdStream(ours)
             if stdio.terminal:
@@ -118,11 +124,22 @@ class Process:
                 self.resize(*stdio.terminal)
                 stdin = stdout = stderr = self._terminal
             elif stdio.has_stdin:
-                stdin, ours = os.pipe()
+                stdin, ours = forks.pipe()
                 stack.callback(os.close, stdin)
                 self._stdin = trio.lowlevel.FdStream(ours)
             self._sandbox.start(
-                Command(argv, cwd, env, stdin, stdout, stderr, bool(stdio.terminal), git, stops)
+                Command(
+                    argv,
+                    cwd,
+                    env,
+                    stdin,
+                    stdout,
+                    stderr,
+                    bool(stdio.terminal),
+                    git,
+                    stops,
+                    self._mark,
+                )
             )
 
     async def _supervise(
@@ -168,13 +185,25 @@ class Process:
 
     async def _end(self, *signals: int) -> None:
         """Send each signal in turn until the tree is dead, and at last destroy the sandbox."""
-        for number in signals:
+        if mark := self._mark:
+            root, then = self._sandbox.pid, self._end_first
+            if await marks.end(root, lambda other: other <= mark, *signals, then=then) is not None:
+                self._dead.set()
+                return
+        for number in () if mark else signals:
             self._sandbox.signal(number, everyone=True)
-            with trio.move_on_after(_GRACE, shield=True):
+            with trio.move_on_after(marks.GRACE, shield=True):
                 await self._wait()
                 return
         await self._sandbox.aclose()
         self._dead.set()
+
+    async def _end_first(self, number: int) -> None:
+        """Wait for the first process, which may have been started too late to get the signal."""
+        if number == signal.SIGKILL:
+            self._sandbox.signal(number)
+        with contextlib.suppress(SandboxLost):
+            self.exit = await self._sandbox.wait()
 
     async def _pump(self, stream: Stream) -> None:
         """Pass on one stream until the tree is dead and the pipe is empty."""
@@ -237,6 +266,12 @@ class Process:
     def is_ending(self) -> bool:
         """Whether it is dead, or has been told to stop and may live for a moment more."""
         return self.is_over or self._running.cancel_called
+
+    @property
+    def overdue(self) -> Stop | None:
+        """Why it was to be stopped, if its first process exited before that was done."""
+        is_due = self._running.deadline <= trio.current_time()
+        return self._why if is_due and not self.stopped else None
 
     def stop(self, why: Stop) -> None:
         self.stop_at(-math.inf, why)

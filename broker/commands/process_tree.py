@@ -1,12 +1,17 @@
 """Counts what a sandbox's processes and folders use. Every function blocks."""
 
 import contextlib
+import os
 import sys
+import threading
+import time
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 
 import psutil
 from msgspec import Struct
+
+from stockade.broker.commands import marks
 
 _GONE = (psutil.NoSuchProcess, psutil.AccessDenied)
 _NOT_RUNNING = ("stopped", "tracing-stop", "disk-sleep", "zombie", "dead")
@@ -23,25 +28,63 @@ class Count(Struct):
     """Whether the tree has processes and all could be read. One that has exited often cannot."""
 
 
-def _children() -> dict[int, list[psutil.Process]]:
-    children = defaultdict(list)
+def _parents() -> Iterator[tuple[int, int]]:
+    """Yield the pid of each process, with that of its parent."""
     for pid in psutil.pids():
-        with contextlib.suppress(*_GONE):
-            process = psutil.Process(pid)
-            children[process.ppid()].append(process)
+        with contextlib.suppress(*_GONE, FileNotFoundError, ProcessLookupError, PermissionError):
+            if sys.platform != "linux":
+                yield pid, psutil.Process(pid).ppid()
+                continue
+            with open(f"/proc/{pid}/stat", "rb", 0) as file:  # in a fifth of psutil's time
+                if fields := file.read(1024).rpartition(b")")[2].split(None, 2):
+                    yield pid, int(fields[1])
+
+
+def _children() -> dict[int, list[int]]:
+    children = defaultdict(list)
+    for pid, parent in _parents():
+        children[parent].append(pid)
     return children
 
 
+class _Sampler:
+    """Lists the machine's processes for the watchdogs of all sessions together.
+
+    A list serves for four times as long as it took to make, so that listing takes at most a fifth
+    of a core however many sessions there are. What each process uses is always read anew.
+    """
+
+    def __init__(self) -> None:
+        self.start_anew()
+        os.register_at_fork(after_in_child=self.start_anew)
+
+    def start_anew(self) -> None:
+        self._lock, self._expires = threading.Lock(), 0.0
+        self._children: dict[int, list[int]] = {}
+
+    def children(self) -> dict[int, list[int]]:
+        with self._lock:
+            if (started := time.monotonic()) >= self._expires:
+                self._children = _children()
+                self._expires = started + 5 * (time.monotonic() - started)
+            return self._children
+
+
+_sampler = _Sampler()
+
+
 def _beneath(
-    root: int, children: dict[int, list[psutil.Process]], spared: Container[int] = ()
+    root: int, children: dict[int, list[int]], spared: Container[int] = ()
 ) -> list[psutil.Process]:
     found: list[psutil.Process] = []
-    pending = [root]
+    pending, seen = [root], {root}
     while pending:
-        for child in children.pop(pending.pop(), ()):
-            if child.pid not in spared:
-                found.append(child)
-                pending.append(child.pid)
+        for child in children.get(pending.pop(), ()):
+            if child not in spared and child not in seen:
+                seen.add(child)
+                pending.append(child)
+                with contextlib.suppress(*_GONE):
+                    found.append(psutil.Process(child))
     return found
 
 
@@ -50,17 +93,33 @@ def members(root: int) -> list[psutil.Process]:
     return _beneath(root, _children())
 
 
-def of_trees(trees: Iterable[tuple[int, int]]) -> list[Count]:
-    """Count each tree, which is given as the pid above it and its limit on memory."""
-    children = _children()
-    return [_count(root, _beneath(root, children), limit) for root, limit in trees]
+def of_trees(
+    trees: Iterable[tuple[int, int, range | None]], *, is_sample: bool = False
+) -> list[Count]:
+    """Count each tree, which is given as the pid above it, its limit on memory and its marks.
+
+    A periodic sample may miss the newest processes, which the next one finds.
+    """
+    children = _sampler.children() if is_sample else _children()
+    return [_count(root, _beneath(root, children), limit, wanted) for root, limit, wanted in trees]
 
 
-def _count(root: int, members: list[psutil.Process], memory_limit: int) -> Count:
-    count, readable = Count([member.pid for member in members]), 0
+def cpu_of_the_reaped(root: int) -> float:
+    """Return the CPU time of the processes that have ended directly beneath `root`."""
     with contextlib.suppress(*_GONE):
         times = psutil.Process(root).cpu_times()
-        count.cpu = times.children_user + times.children_system
+        return float(times.children_user + times.children_system)
+    return 0
+
+
+def _count(
+    root: int, members: list[psutil.Process], memory_limit: int, wanted: range | None
+) -> Count:
+    if wanted:
+        members = [member for member in members if marks.of(member.pid) in wanted]
+    count, readable = Count([member.pid for member in members]), 0
+    if not wanted or 0 in wanted:  # a process that has gone has the mark 0
+        count.cpu = cpu_of_the_reaped(root)
     for member in members:
         with contextlib.suppress(*_GONE), member.oneshot():
             count.cpu += sum(member.cpu_times()[:4])

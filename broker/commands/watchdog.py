@@ -5,17 +5,20 @@ import math
 import os
 import signal
 from collections.abc import Awaitable, Callable, Iterator
+from typing import TYPE_CHECKING, Protocol
 
 import trio
 
 from stockade.backends.interface import Sandbox
 from stockade.broker.commands.capture import Output
-from stockade.broker.commands.process import Process
 from stockade.broker.result import Status, Stop
 from stockade.broker.storage.folders import disk_usage
 from stockade.policy.confinement import Confinement
 from stockade.policy.limits import DEFAULTS, Limits
 from stockade.policy.messages import Reason
+
+if TYPE_CHECKING:
+    from stockade.broker.commands.process_tree import Count
 
 _SOONEST, _LATEST = 0.01, 1.0
 _REST_FACTOR = 4  # each kind of sampling takes at most a fifth of one core
@@ -43,11 +46,20 @@ def exceeded(name: str, limits: Limits) -> Stop:
     return Stop(Status.LIMIT, reason, message)
 
 
+class Stoppable(Protocol):
+    """What a Meter can stop: a command, or the processes that commands have left running."""
+
+    @property
+    def is_over(self) -> bool: ...
+
+    def stop(self, why: Stop) -> None: ...
+
+
 class Meter:
     """What one command has used of its limits."""
 
     def __init__(
-        self, sandbox: Sandbox, process: Process, confinement: Confinement, cpu_before: float
+        self, sandbox: Sandbox, process: Stoppable, confinement: Confinement, cpu_before: float
     ) -> None:
         self.sandbox, self.process, self.limits = sandbox, process, confinement.limits
         private = confinement.private
@@ -55,6 +67,8 @@ class Meter:
         """Its temporary space, which the session's other commands share."""
         self.cpu_before = cpu_before
         """What the sandbox's earlier commands, or the shell's earlier lines, used."""
+        self.marks: range | None = None
+        """In a sandbox that a command shares with survivors, those of the processes that count."""
         self.cpu, self.peak_memory, self.written, self.filled_temp = 0.0, 0, 0, False
         self.left: dict[str, float] | None = None
         """How much of each limit was left at the last sample."""
@@ -117,9 +131,7 @@ class Watchdog:
     async def _sample_trees(self) -> None:
         if not (meters := list(self._meters)):
             return
-        from stockade.broker.commands import process_tree
-
-        counts = await trio.to_thread.run_sync(process_tree.of_trees, _trees(meters))
+        counts = await trio.to_thread.run_sync(_count, _trees(meters), True)
         for meter, count in zip(meters, counts, strict=True):
             if meter.process.is_over:  # its sandbox may be another command's by now
                 continue
@@ -141,14 +153,13 @@ class Watchdog:
         async with self._measuring:
             if not (meters := self._meters[::-1]):
                 return
-            from stockade.broker.commands import process_tree
-
             folders, trees = (
                 {folder for meter in meters for folder in meter.folders},
                 _trees(meters),
             )
+            is_alone = len(meters) == 1  # and so it is the one to blame, whatever it wrote
             temp, counts = await trio.to_thread.run_sync(
-                lambda: (disk_usage(folders, self._since), process_tree.of_trees(trees))
+                lambda: (disk_usage(folders, self._since), _count(trees, is_alone))
             )
             growth, self._temp, blame = temp - self._temp, temp, {}
             for meter, count in zip(meters, counts, strict=True):
@@ -182,8 +193,14 @@ class Watchdog:
         return None
 
 
-def _trees(meters: list[Meter]) -> list[tuple[int, int]]:
-    return [(meter.sandbox.pid, meter.limits.memory) for meter in meters]
+def _count(trees: list[tuple[int, int, range | None]], is_sample: bool) -> "list[Count]":
+    from stockade.broker.commands import process_tree  # in the thread, since psutil loads slowly
+
+    return process_tree.of_trees(trees, is_sample=is_sample)
+
+
+def _trees(meters: list[Meter]) -> list[tuple[int, int, range | None]]:
+    return [(meter.sandbox.pid, meter.limits.memory, meter.marks) for meter in meters]
 
 
 def _pause(meter: Meter) -> float:

@@ -12,6 +12,7 @@ The rules:
 """
 
 import contextlib
+import math
 import os
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
@@ -102,6 +103,8 @@ class Guard:
                 self._repairer = repairer = self._repairer or self._make_repairer()
                 stack.callback(self._release, repairer, suspect)
                 repairer.add(suspect, self.snapshot)
+            if self._disk.needs_polling and len(self._writers) == 1:
+                self._disk.alarm.ring()
             writer.hidden_dotenvs, writer.is_running = self.snapshot.survey.dotenvs, True
             try:
                 yield
@@ -112,6 +115,7 @@ class Guard:
     def _make_repairer(self) -> "Repairer":
         from stockade.broker.repair.repairer import Repairer
 
+        self._disk.alarm.ring()
         return Repairer(self._host, self._events, self._janitor.record_sweep, self.snapshot)
 
     def _release(self, repairer: "Repairer", suspect: "Suspect") -> None:
@@ -147,18 +151,26 @@ class Guard:
     async def _watch(self) -> None:
         """React to changes while writers run, for as long as the session lasts."""
         while True:
-            if self._disk.needs_polling:
-                await trio.sleep(_POLL_SECONDS)
-            else:
-                with trio.move_on_after(_POLL_SECONDS if self._repairer else 1):  # it may go deaf
-                    await trio.lowlevel.wait_readable(self._disk.descriptor)
+            must_poll = self._repairer or (self._disk.needs_polling and self._writers)
+            with trio.move_on_after(_POLL_SECONDS if must_poll else math.inf):
+                await self._disk.alarm.wait()
+            if not must_poll and self._has_only_begun_to_poll():
+                continue
             started = trio.current_time()
             if self._writers:
                 with contextlib.suppress(Unavailable):  # `_refresh` has ended the commands
                     await (self._check() if self._repairer else self.current())
             elif not self._lock.locked():
                 self._disk.is_stale()  # only empties the queue
+            else:
+                self._disk.alarm.ring()  # it does not ring again while the queue holds an event
             await trio.sleep(max(0.005, _REST_FACTOR * (trio.current_time() - started)))
+
+    def _has_only_begun_to_poll(self) -> bool:
+        """Return whether the alarm rang to start the polling, and not for an event."""
+        if self._disk.needs_polling:
+            return True
+        return bool(self._repairer) and not (self._lock.locked() or self._disk.is_stale())
 
     async def _refresh(self, new_policy: Policy | None = None) -> None:
         """Bring the Snapshot and the writers up to date. The caller holds the lock."""
@@ -244,6 +256,11 @@ class Guard:
                 writer.dotenvs |= theirs
                 found = True
         return found
+
+    def news(self) -> list[str]:
+        """Return the notices that nobody has been given yet."""
+        notices, self._disk.notices = self._disk.notices, []
+        return notices
 
     def close(self) -> None:
         self._disk.close()

@@ -8,26 +8,30 @@ import struct
 import sys
 from collections.abc import Callable
 
+from stockade.broker.guard import subscriptions
+from stockade.broker.guard.subscriptions import Alarm, Subscription
 from stockade.policy import paths
 from stockade.policy.scan.disk import Disk, Listing
 
 if sys.platform == "linux":
-    import inotify_simple
     from inotify_simple import flags
 
-    _ENTRIES = flags.MOVED_FROM | flags.MOVED_TO | flags.CREATE | flags.DELETE | flags.ONLYDIR
-    # Left to find the C library itself, inotify_simple would run ldconfig at every start.
-    _libc = inotify_simple._libc = ctypes.CDLL(None, use_errno=True)
+    _ENTRIES = int(flags.MOVED_FROM | flags.MOVED_TO | flags.CREATE | flags.DELETE | flags.ONLYDIR)
+    _ATTRIB, _MODIFY = int(flags.ATTRIB), int(flags.MODIFY)
 
+OUT_OF_WATCHES = (
+    "This user has run out of inotify watches, so the session has freed its own and looks through "
+    "the workspace for each action, which is slower. Raise the sysctl fs.inotify.max_user_watches."
+)
 # NFS, SMB, CIFS, 9p, FUSE (with virtiofs), Ceph: inotify misses what another machine does there.
 _REMOTE = {0x6969, 0xFE534D42, 0xFF534D42, 0x01021997, 0x65735546, 0x00C36400}
 
 
-def open_for(workspace: str) -> "inotify_simple.INotify | None":
-    """Return a new inotify instance, or None if there is none that would hear of every change."""
+def open_for(workspace: str) -> Subscription | None:
+    """Return a new subscription, or None if there is none that would hear of every change."""
     if sys.platform == "linux" and not _is_remote(workspace):
-        with contextlib.suppress(OSError):
-            return inotify_simple.INotify()
+        with contextlib.suppress(OSError, RuntimeError):
+            return Subscription()
     return None
 
 
@@ -40,7 +44,11 @@ class WatchedDisk(Disk):
     def __init__(self, workspace: str) -> None:
         super().__init__()
         self._inotify = open_for(workspace)
-        self.descriptor: int = self._inotify.fileno() if self._inotify else -1
+        self.alarm = Alarm()
+        """It rings when there is an event, or when `needs_polling` becomes true."""
+        if self._inotify:
+            self._inotify.on_event = self.alarm.ring
+        self.notices: list[str] = []
         self.needs_polling = self._inotify is None
         self._stale = True
         self._listings: dict[str, Listing] = {}
@@ -69,7 +77,7 @@ class WatchedDisk(Disk):
     def is_stale(self) -> bool:
         if self.needs_polling or self._inotify is None:
             return True
-        for watch, mask, _, name in self._inotify.read(timeout=0):  # all that is queued
+        for watch, mask, _, name in self._inotify.read():  # all that is queued
             self._take(watch, mask, name)
         return self._stale
 
@@ -99,20 +107,27 @@ class WatchedDisk(Disk):
             if listing := self._listings.pop(folder, None):
                 pending += (f"{folder}/{name}" for name in listing.folders)
 
-    def _watch(self, path: str, mask: int) -> int:
+    def _watch(self, path: str, mask: int, *, by_name: bool = False) -> int:
         """Return the watch descriptor, or -1 if the path cannot be watched."""
         assert self._inotify is not None
         try:
-            return int(self._inotify.add_watch(path, mask | flags.MASK_ADD))
+            return self._inotify.add_watch(path, mask, by_name=by_name)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.ENOMEM):
-                self.needs_polling = True
+                self.notices.append(OUT_OF_WATCHES)
+                self._give_up()
             elif error.errno == errno.EACCES and os.access(path, os.W_OK):
-                self.needs_polling = True  # it can be written to but not read, and so not watched
+                self._give_up()  # it can be written to but not read, and so not watched
             return -1
 
+    def _give_up(self) -> None:
+        """Poll from now on, and leave the watches to the user's other programs."""
+        self.needs_polling = True
+        self.close()
+        self.alarm.ring()
+
     def depend(self, path: str, *, content: bool = False) -> None:
-        if self.needs_polling:
+        if self.needs_polling or self._inotify is None:
             return
         steps = []
         for step in paths.lineage(path):
@@ -121,11 +136,12 @@ class WatchedDisk(Disk):
                 break
         for folder, name in reversed(steps):  # from the top, so that a new folder is not missed
             if folder not in self._watches:
-                self._watches[folder] = self._watch(folder, _ENTRIES | flags.ATTRIB)
+                self._watches[folder] = self._watch(folder, _ENTRIES | _ATTRIB, by_name=True)
             if self._watches[folder] >= 0:
                 self._names.setdefault(self._watches[folder], set()).add(name)
+                self._inotify.want(self._watches[folder], name, _ENTRIES | _ATTRIB)
         if content and not os.path.isdir(path):
-            self._whole.add(self._watch(path, flags.MODIFY | flags.ATTRIB))
+            self._whole.add(self._watch(path, _MODIFY | _ATTRIB))
             self._whole.discard(-1)
 
     def depend_on_entries(self, folder: str) -> None:
@@ -146,5 +162,5 @@ class WatchedDisk(Disk):
 
 def _is_remote(path: str) -> bool:
     status = ctypes.create_string_buffer(256)
-    _libc.statfs(os.fsencode(path), status)
+    subscriptions.libc.statfs(os.fsencode(path), status)
     return struct.unpack_from("I", status)[0] in _REMOTE

@@ -19,6 +19,7 @@ from msgspec import Struct
 from stockade.backends.interface import Unavailable
 from stockade.broker.events import Event, EventKind, Events
 from stockade.broker.guard.guard import Guard
+from stockade.broker.guard.inotify import OUT_OF_WATCHES
 from stockade.broker.history import timeline
 from stockade.broker.history.journal import Journal
 from stockade.broker.history.nodes import WHY, Change, LeftOut
@@ -84,6 +85,7 @@ class Recorder:
         actor = Actor(ticket.id, session, ActorKind(kind), shown, time.time())
         self._running[operation] = _Running(actor, self.journal.latest)
         self.journal.begin(actor)
+        self.journal.watcher.alarm.ring()
         return has_waited
 
     async def after(self, operation: Operation) -> tuple[int | None, dict[str, Change]]:
@@ -196,6 +198,9 @@ class Recorder:
 
     def _note_left_out(self) -> None:
         """Add a notice for the files that are left out unexpectedly, each once in a session."""
+        if self.journal.watcher.has_run_out and OUT_OF_WATCHES not in self._told:
+            self._told.add(OUT_OF_WATCHES)
+            self._notices.append(OUT_OF_WATCHES)
         left_out = self.journal.left_out
         for reason in _WORTH_A_NOTICE:
             new = sorted(p for p, why in left_out.items() if why is reason and p not in self._told)
@@ -209,6 +214,9 @@ class Recorder:
         """Empty inotify's queue, and take a job's checkpoints, for as long as the session lasts."""
         watcher, first_event, last_event = self.journal.watcher, math.inf, -math.inf
         while True:
+            if not (self._running or self._lock.locked()):
+                watcher.listen()
+                await watcher.alarm.wait()
             await trio.sleep(_TICK)
             jobs = {each: state for each, state in self._running.items() if each.is_background}
             samples = await trio.to_thread.run_sync(_rests, list(jobs)) if jobs else []

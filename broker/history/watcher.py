@@ -5,6 +5,7 @@ import sys
 from collections import defaultdict
 
 from stockade.broker.guard import inotify
+from stockade.broker.guard.subscriptions import Alarm
 
 if sys.platform == "linux":
     from inotify_simple import flags
@@ -28,7 +29,11 @@ class Watcher:
         self._folders: dict[int, str] = {}
         self._files: defaultdict[int, set[tuple[str, str]]] = defaultdict(set)
         self._dirty: defaultdict[str, set[str]] = defaultdict(set)
-        self._count = 0
+        self.alarm = Alarm()
+        """It rings when there is something for `listen`."""
+        if self._inotify:
+            self._inotify.on_event = self.alarm.ring
+        self._count, self.has_run_out = 0, False
         self.needs_walk = True
         """Whether something may have changed that `take` would not name."""
 
@@ -56,16 +61,15 @@ class Watcher:
                 self._folders[self._inotify.add_watch(path, mask)] = folder
             else:
                 path, mask = f"/proc/self/fd/{descriptor}/{name}", _WRITES | flags.DONT_FOLLOW
-                self._files[self._inotify.add_watch(path, mask | flags.MASK_ADD)].add(
-                    (folder, name)
-                )
+                self._files[self._inotify.add_watch(path, mask)].add((folder, name))
         except OSError as error:
-            if name is None or error.errno in (errno.ENOSPC, errno.ENOMEM):
+            self.has_run_out = error.errno in (errno.ENOSPC, errno.ENOMEM)
+            if name is None or self.has_run_out:
                 self.close()  # which frees the watches for the user's editor
 
     def listen(self) -> bool:
         """Take in the events that have come, and return whether there were any."""
-        events = self._inotify.read(timeout=0) if self._inotify else ()
+        events = self._inotify.read() if self._inotify else ()
         self._count += len(events)
         for watch, mask, _, name in events:
             if mask & _LOST or self._count > _MAX_EVENTS:

@@ -17,13 +17,14 @@ import os
 import re
 import shlex
 import signal
-import socket
 
 import trio
 
+from stockade.backends import forks
 from stockade.broker.commands import launch, process_tree
+from stockade.broker.commands.guarded import Permit
 from stockade.broker.commands.process import Stdio
-from stockade.broker.commands.running import GRANT_LAPSED, Permit, RunningCommand
+from stockade.broker.commands.running import GRANT_LAPSED, RunningCommand
 from stockade.broker.jobs.job import Background, Perform, Spawn
 from stockade.broker.result import Result, Status, Stop, Usage
 from stockade.policy.grants import Scope
@@ -76,7 +77,7 @@ class Bash(Background):
 
     async def open(self, spawn: Spawn, perform: Perform) -> None:
         """Return once bash is ready for a line, or has its result."""
-        ours, theirs = socket.socketpair()
+        ours, theirs = forks.socketpair()
         self._channel = trio.SocketStream(trio.socket.from_stdlib_socket(ours))
 
         async def carry_out() -> Result:
@@ -135,7 +136,7 @@ class Bash(Background):
 
     async def _count(self) -> process_tree.Count:
         meter = self.running.meter
-        trees = [(meter.sandbox.pid, meter.limits.memory)]
+        trees = [(meter.sandbox.pid, meter.limits.memory, meter.marks)]
         return (await trio.to_thread.run_sync(process_tree.of_trees, trees))[0]
 
     async def _exchange(self, text: str) -> bool:

@@ -2,6 +2,7 @@
 
 import codecs
 import math
+import os
 import signal
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
@@ -10,6 +11,7 @@ import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
+from stockade.backends import forks
 from stockade.broker import validation
 from stockade.broker.commands.process import Process, Stdio
 from stockade.broker.commands.running import Attendant, RunningCommand
@@ -135,8 +137,13 @@ class Job:
         self.id = new_id()
         self.command = command
         self._buffer = OutputBuffer(limit)
-        self._background = Background()
+        self._owner, self._own_background = os.getpid(), Background()
         self._writing = trio.Lock()
+
+    @property
+    def _background(self) -> Background:
+        forks.refuse_if_inherited(self._owner)
+        return self._own_background
 
     async def _start(self, spawn: Spawn, perform: Perform, stdio: Stdio) -> None:
         def keep(stream: Stream, data: bytes) -> None:

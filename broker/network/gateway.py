@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from stockade.backends import forks
 from stockade.backends.interface import Backend, Call, Unavailable
 from stockade.broker.authorization.authorizer import ActionRecord, Authorizer
 from stockade.broker.network.connections import Connections, Observer
@@ -39,6 +40,7 @@ class Listener:
 
     def __init__(self, bound: socket.socket, handler: Handler, nursery: trio.Nursery) -> None:
         self.port: int = bound.getsockname()[1]
+        forks.withhold(bound.fileno())
         self._socket, self._handler = trio.socket.from_stdlib_socket(bound), handler
         self._scope = trio.CancelScope()
         self._count = 0

@@ -6,20 +6,88 @@ backends import the rest of `host` only after starting the session process, so t
 
 import contextlib
 import os
+import select
+import signal
 import socket
+import struct
 import sys
 from collections.abc import Mapping
 
 import trio
 
-from stockade.backends import interpreter
+from stockade.backends import forks, interpreter
 from stockade.backends.interface import OtherSystem, Protection, Site, Unavailable
+from stockade.backends.launcher import syscalls
 from stockade.backends.launcher.host import cgroups
+from stockade.backends.sharing import Shared
 from stockade.policy.confinement import Confinement, Network
+
+_FORK_SERVER = "stockade.backends.launcher.fork_server:main"
+_EXIT_SECONDS = 10
+
+
+class _ForkServer:
+    """This is the broker's handle on a fork server. It starts one, without waiting for it."""
+
+    def __init__(self, main: str) -> None:
+        self._channel, theirs = forks.socketpair(socket.SOCK_SEQPACKET)
+        with theirs:
+            try:
+                argv = interpreter.command(_FORK_SERVER, main, theirs.fileno(), os.getpid())
+                self._process = interpreter.start(argv, (theirs.fileno(),))
+            except BaseException:
+                self._channel.close()
+                raise
+        self._channel.setblocking(False)
+
+    def request(self, cgroup: str, network: Network, channel: int, lifeline: int) -> None:
+        """Ask for a session process. Raises OSError if the server is dead, or has stalled."""
+        packet = b"%d%s" % (network is Network.PRIVATE, os.fsencode(cgroup))
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("2i", channel, lifeline))
+        self._channel.sendmsg([packet], [rights], socket.MSG_NOSIGNAL)
+
+    def close(self) -> None:
+        self._channel.close()
+        self._process.kill()
+        self._process.wait()
+
+
+_servers = Shared[_ForkServer]()
 
 
 class SessionProcess:
-    """This is the broker's handle on a session process. It starts one, without waiting for it."""
+    """This is the broker's handle on a session process, wherever that was started."""
+
+    def __init__(self, channel: socket.socket, cgroup: str = "") -> None:
+        """Take over the channel to the process, which nothing else holds the other end of."""
+        self.channel, self.cgroup = channel, cgroup
+
+    def has_exited(self) -> bool:
+        poll = select.poll()
+        poll.register(self.channel, select.POLLHUP)
+        return bool(poll.poll(0))
+
+    def close(self) -> None:
+        """Let go of the process, without waiting for it."""
+        self.channel.close()
+
+    async def aclose(self) -> None:
+        """Ask the process to exit, and wait up to ten seconds for it. This cannot be cancelled."""
+        with contextlib.closing(self), trio.move_on_after(_EXIT_SECONDS, shield=True):
+            self.channel.shutdown(socket.SHUT_WR)
+            while await self._next_packet():
+                pass
+
+    async def _next_packet(self) -> bytes:
+        await trio.lowlevel.wait_readable(self.channel)
+        try:
+            return self.channel.recv(64)
+        except ConnectionResetError:
+            return b""
+
+
+class _ForkedProcess(SessionProcess):
+    """This session process comes from the fork server that the broker's sessions share."""
 
     def __init__(self, main: str, site: Site, network: Network) -> None:
         try:
@@ -27,25 +95,51 @@ class SessionProcess:
         except OSError as error:
             cause = f"the cgroup in {cgroups.VARIABLE} cannot be used ({error.strerror})"
             raise Unavailable(cause, "delegate memory and pids to it, or unset that") from None
-        self.cgroup = f"{parent}/stockade-{os.urandom(6).hex()}" if parent else ""
-        self.channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        numbers = (theirs.fileno(), os.getpid(), int(network is Network.PRIVATE))
-        with theirs:
-            try:
-                argv = interpreter.command(main, self.cgroup, *numbers)
-                self.process = interpreter.start(argv, (theirs.fileno(), site.lifeline))
-            except BaseException:
-                self.channel.close()
-                raise
+        cgroup = f"{parent}/stockade-{os.urandom(6).hex()}" if parent else ""
+        key = main, interpreter.inheritance()
+        ours, theirs = forks.socketpair(socket.SOCK_SEQPACKET)
+        super().__init__(ours, cgroup)
+        with theirs, contextlib.ExitStack() as undo:
+            undo.callback(ours.close)
+            for is_last in (False, True):
+                self._server = _servers.take(key, lambda: _ForkServer(main))
+                try:
+                    self._server.request(cgroup, network, theirs.fileno(), site.lifeline)
+                    break
+                except OSError:
+                    _servers.retire(self._server)
+                    _servers.release(self._server)
+                    if is_last:
+                        raise
+            undo.pop_all()
+
+    def close(self) -> None:
+        super().close()
+        _servers.release(self._server)
 
     async def aclose(self) -> None:
         """Ask the process to exit, and kill it after ten seconds. This cannot be cancelled."""
-        self.channel.shutdown(socket.SHUT_WR)
-        with trio.move_on_after(10, shield=True):
-            await trio.lowlevel.wait_readable(self.channel)  # at its exit
-        self.channel.close()
-        self.process.kill()
-        self.process.wait()
+        with contextlib.ExitStack() as stack, trio.move_on_after(_EXIT_SECONDS, shield=True):
+            stack.callback(self.close)
+            pidfd = await self._open_pidfd()
+            if pidfd is not None:
+                stack.callback(_kill_and_close, pidfd)
+            self.channel.shutdown(socket.SHUT_WR)
+            await trio.lowlevel.wait_readable(self.channel if pidfd is None else pidfd)
+
+    async def _open_pidfd(self) -> int | None:
+        """Return a pidfd of the process, whose pid the fork server has sent on the channel."""
+        with contextlib.suppress(OSError, ValueError):
+            pidfd = syscalls.pidfd_open(int(await self._next_packet()))
+            if not self.has_exited():  # or the pid may be another's by now
+                return pidfd
+            os.close(pidfd)
+        return None
+
+
+def _kill_and_close(pidfd: int) -> None:
+    with syscalls.Handle(pidfd), contextlib.suppress(OSError):
+        syscalls.call("pidfd_send_signal", pidfd, signal.SIGKILL, None, 0)
 
 
 class ForkingBackend:
@@ -71,11 +165,15 @@ class ForkingBackend:
     def _process(self, network: Network) -> SessionProcess:
         """Return the session process for this network, and start it if it is not running."""
         known = self._processes.get(network)
-        if known is None or known.process.poll() is not None:
+        if known is None or known.has_exited():
             if known:
-                known.channel.close()
-            known = self._processes[network] = SessionProcess(self._MAIN, self._site, network)
+                self._processes.pop(network).close()
+            known = self._processes[network] = self._start_process(network)
         return known
+
+    def _start_process(self, network: Network) -> SessionProcess:
+        """Start a session process. A subclass may supply one that runs elsewhere."""
+        return _ForkedProcess(self._MAIN, self._site, network)
 
     async def aclose(self) -> None:
         while self._processes:

@@ -8,13 +8,15 @@ import socket
 from collections.abc import Callable
 
 import trio
+from msgspec.structs import replace
 
+from stockade.backends import forks
 from stockade.backends.interface import (
     CannotTrap,
     Command,
     Exit,
     GitArbiter,
-    Sandbox,
+    KeepingSandbox,
     SandboxLost,
     Trace,
     Unavailable,
@@ -44,6 +46,11 @@ _STEPS = {
     Step.MOUNTS: (
         "the sandbox's files could not be mounted",
         f"check that this user can reach every root, {_USER_NAMESPACES}",
+    ),
+    Step.OVERLAY: (
+        "an overlay could not be mounted",
+        "keep /var/tmp on a local file system that is no overlay itself, such as ext4, XFS or "
+        f"btrfs, and {_USER_NAMESPACES}",
     ),
     Step.LANDLOCK: (
         "Landlock could not be applied",
@@ -76,7 +83,7 @@ async def answer_with_descriptor(source: socket.socket) -> int:
 
 def channel() -> tuple[socket.socket, socket.socket]:
     """Return a new channel's two ends. The first is the broker's, and never blocks."""
-    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    ours, theirs = forks.socketpair(socket.SOCK_SEQPACKET)
     ours.setblocking(False)
     return ours, theirs
 
@@ -99,7 +106,7 @@ async def answer(source: socket.socket) -> protocol.Ready:
     raise refusal(f"{cause}: {os.fsdecode(detail[:4096])}" if detail else cause, remedy)
 
 
-class LaunchedSandbox(Sandbox):
+class LaunchedSandbox(KeepingSandbox):
     """This class implements `Sandbox` by talking to a launcher, wherever that runs.
 
     The launcher is inside the sandbox, so its replies are not trusted. After one that is malformed,
@@ -117,6 +124,7 @@ class LaunchedSandbox(Sandbox):
         self._lost = False
         self._trace = Trace(prevented=is_mediated)
         self._exit: Exit | None = None
+        self._keeps = self._has_survivors = False
         self._is_free = trio.Lock()
 
     async def wait_until_built(self) -> None:
@@ -127,8 +135,11 @@ class LaunchedSandbox(Sandbox):
         self._terminals = ready.descriptor
 
     def start(self, command: Command) -> None:
-        self._trace = Trace(observed=self._observes, prevented=self._is_mediated)
-        self._exit, self._git = None, command.git
+        if self._has_survivors:  # what they have named is still theirs
+            self._trace = replace(self.trace(), attempts=[])
+        else:
+            self._trace = Trace(observed=self._observes, prevented=self._is_mediated)
+        self._exit, self._git, self._keeps = None, command.git, command.mark is not None
         run = protocol.Run(
             argv=[os.fsencode(word) for word in command.argv],
             cwd=os.fsencode(command.cwd),
@@ -138,6 +149,7 @@ class LaunchedSandbox(Sandbox):
             stderr=Descriptor(command.stderr),
             terminal=command.terminal,
             stops=None if command.stops is None else Descriptor(command.stops),
+            mark=command.mark,
         )
         try:
             protocol.send_request(self._launcher, run)
@@ -146,18 +158,25 @@ class LaunchedSandbox(Sandbox):
 
     async def wait(self) -> Exit:
         while self._exit is None:
-            if self._lost:
-                raise SandboxLost
-            with contextlib.suppress(trio.ClosedResourceError):  # `trace` took the last message
-                await trio.lowlevel.wait_readable(self._launcher)
-            self._receive()
+            await self._wait_for_replies()
         return self._exit
 
+    async def wait_for_survivors(self) -> None:
+        while self._has_survivors:
+            await self._wait_for_replies()
+
+    async def _wait_for_replies(self) -> None:
+        if self._lost:
+            raise SandboxLost
+        with contextlib.suppress(trio.ClosedResourceError):  # `trace` took the last message
+            await trio.lowlevel.wait_readable(self._launcher)
+        self._receive()
+
     def trace(self) -> Trace:
-        if self._exit is None and not self._lost:
-            self._receive()
-            if self._exit or self._lost:
-                trio.lowlevel.notify_closing(self._launcher)
+        before = self._exit, self._has_survivors, self._lost
+        self._receive()
+        if before != (self._exit, self._has_survivors, self._lost):
+            trio.lowlevel.notify_closing(self._launcher)
         return self._trace
 
     def forget_attempts(self) -> None:
@@ -168,11 +187,15 @@ class LaunchedSandbox(Sandbox):
     def exceeded(self) -> str | None:
         return self._counters.exceeded() if self._counters else None
 
+    def forget_exceeded(self) -> None:
+        if self._counters:
+            self._counters.forget()
+
     def _receive(self) -> None:
         """Take the replies that have arrived, without blocking."""
         trace = self._trace
         for _ in range(_MAX_ATTEMPTS):
-            if self._exit or self._lost:
+            if self._lost or (self._exit and not self._has_survivors):
                 return
             try:
                 reply = protocol.decode_reply(*protocol.receive(self._launcher))
@@ -183,6 +206,9 @@ class LaunchedSandbox(Sandbox):
             match reply:
                 case protocol.Exited():
                     self._exit = Exit(**reply._asdict())
+                    self._has_survivors = self._keeps and reply.others
+                case protocol.Emptied():
+                    self._has_survivors = False
                 case protocol.Linked():
                     trace.links = True
                 case protocol.Question():

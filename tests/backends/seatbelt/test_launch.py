@@ -177,7 +177,7 @@ async def test_nothing_outlives_a_sigkill(scratch, injected, victim):
         family = psutil.Process(broker.pid).children(recursive=True)
         children = psutil.Process(broker.pid).children()
         (supervisor,) = (p for p in children if "seatbelt.supervisor" in " ".join(p.cmdline()))
-        folder = Path(next(p for p in children if "stockade-janitor" in p.cmdline()).cmdline()[-1])
+        folder = Path(psutil.Process(pid).environ()["TMPDIR"]).parent
         assert is_alive(pid) and folder.exists()
         os.kill(broker.pid if victim == "broker" else supervisor.pid, signal.SIGKILL)
         assert await eventually(lambda: not any(map(is_alive, [pid, *(p.pid for p in family)])))

@@ -1,7 +1,9 @@
 """The audit log, and the tools that read it."""
 
 import contextlib
+import fcntl
 import json
+import shutil
 import subprocess
 import sys
 
@@ -64,7 +66,7 @@ async def test_a_refused_cwd_is_logged(scratch, state):
     assert [record["reason"] for record in reading.records(str(state))] == ["cwd_outside_roots"]
 
 
-def test_concurrent_writers_keep_one_chain(state):
+def test_concurrent_writers_lose_no_record(state):
     with writer(state, 400) as first, writer(state, 400) as second:
         assert (first.wait(HANG_LIMIT), second.wait(HANG_LIMIT)) == (0, 0)
     assert reading.verify(str(state)) == (800, [])
@@ -76,6 +78,24 @@ def test_the_log_is_sound_after_a_writer_is_killed(state):
             process.stdout.readline()
         append(state, 1)
         assert reading.verify(str(state))[1] == []
+
+
+async def test_a_suspended_writer_blocks_neither_another_nor_verify(scratch, state):
+    async with stockade.open_session(scratch.workspace) as session:
+        assert (await session.perform(stockade.Write("first", ""))).ok
+        with (state / log.HEAD).open() as held:  # as by a broker that was stopped just then
+            fcntl.flock(held, fcntl.LOCK_EX)
+            assert (await session.perform(stockade.Write("second", ""))).ok
+            assert reading.verify(str(state)) == (4, [])
+        assert (await session.perform(stockade.Write("third", ""))).ok
+    decided = [r["resource"] for r in reading.records(str(state)) if r["event"] == "decision"]
+    assert decided == [f"{scratch.workspace}/{name}" for name in ("first", "second", "third")]
+    assert reading.verify(str(state)) == (6, [])
+    side = state / "audit-side-1"
+    subprocess.run(["sed", "-i", "1s/second/others/", side / "audit-000001.jsonl"], check=True)
+    assert reading.verify(str(state))[1] == [f"{side}/audit-000001.jsonl:1 was altered."]
+    shutil.rmtree(side)
+    assert reading.verify(str(state))[1] == [f"{side} is missing or empty."]
 
 
 def test_half_a_line_from_a_killed_writer_is_dropped(state):

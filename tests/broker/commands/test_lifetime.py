@@ -8,6 +8,7 @@ import psutil
 import pytest
 import trio
 
+from stockade.backends import sharing
 from support.processes import (
     HANG_LIMIT,
     eventually,
@@ -29,6 +30,8 @@ STUBBORN = """
 
 
 def descendants() -> list[psutil.Process]:
+    """Return them as they are once the helpers that only wait for a later session have gone."""
+    sharing.close_unused()
     return living(psutil.Process().children(recursive=True))
 
 
@@ -70,15 +73,19 @@ async def test_a_cancelled_session_leaves_nothing(scratch, open_session):
         async with open_session() as session:
             await session.run(STUBBORN)
 
-    descriptors, before = os.listdir("/dev/fd"), descendants()
+    before, descriptors = descendants(), os.listdir("/dev/fd")
     async with trio.open_nursery() as nursery:
         nursery.start_soon(work)
         folder = await session_folder(scratch)
         processes = [process for process in descendants() if process not in before]
         processes += scratch.running("sleep")
         nursery.cancel_scope.cancel()
-    assert living(processes) == []
+    left = {" ".join(process.cmdline()) for process in living(processes)}
+    assert all("stockade-janitor" in line or "fork_server" in line for line in left)
+    assert all(process.ppid() == os.getpid() for process in living(processes))
     assert not folder.exists()
+    sharing.close_unused()
+    assert living(processes) == []
     assert set(os.listdir("/dev/fd")) <= set(descriptors)
 
 

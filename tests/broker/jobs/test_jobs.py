@@ -305,7 +305,8 @@ async def main(backend):
     async with stockade.open_session(".", backend=backend) as session:
         job = await session.start("cat")
         latest = await trio.to_thread.run_sync(threading.current_thread)  # it may be gone by now
-        workers = {latest, *threading.enumerate()} - {threading.main_thread()}
+        workers = {latest, *(t for t in threading.enumerate() if t.name != "stockade-inotify")}
+        workers.discard(threading.main_thread())
         while any(worker.is_alive() for worker in workers):
             await trio.sleep(0.01)
         await trio.sleep(0.1)
