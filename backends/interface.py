@@ -11,13 +11,16 @@ import contextlib
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
-from typing import ClassVar, Protocol
+from typing import ClassVar, Protocol, runtime_checkable
 
 from msgspec import Struct
 from msgspec.structs import fields
 
 from stockade.backends.call import Call as Call
 from stockade.policy.confinement import Confinement, Network
+
+MARK_LIMIT = 10
+"""RLIMIT_LOCKS, which carries `Command.mark`."""
 
 
 class Unavailable(Exception):
@@ -119,6 +122,9 @@ class Command(Struct, frozen=True):
     stops: int | None = None
     """A pipe that asks for job control on the terminal. Each time that the first process stops, the
     signal's number is written there as one byte. A backend may ignore this."""
+    mark: int | None = None
+    """Given only under `Confinement.keep_processes`, to a command whose processes may outlive it.
+    They inherit it as their hard `MARK_LIMIT`. Such a command has pipes of its own."""
 
 
 class Exit(Struct, frozen=True):
@@ -132,6 +138,8 @@ class Exit(Struct, frozen=True):
     """False if `errno` came from entering the working folder, and not from the program."""
     cpu_seconds: float = 0
     peak_memory: int = 0
+    others: bool = False
+    """Whether other processes outlived the first. They were killed, unless it had a `mark`."""
 
 
 class Trace(Struct):
@@ -224,6 +232,23 @@ class Sandbox(Protocol):
         """
 
 
+class KeepingSandbox(Sandbox, Protocol):
+    """A backend that names `keep_processes` in `enforces` opens these.
+
+    After a command with a `mark`, `wait` returns as soon as the first process has exited. The
+    others go on beneath `pid`, beside later commands, and the trace keeps what they have named.
+    """
+
+    async def wait_for_survivors(self) -> None:
+        """Serve the kept processes between two commands, until none is left or the caller cancels.
+
+        Raises `SandboxLost` if the sandbox dies first.
+        """
+
+    def forget_exceeded(self) -> None:
+        """Have `exceeded` report only what happens from now on."""
+
+
 class Backend(Protocol):
     """A Backend builds the sandboxes of one session, which share that session's loopback.
 
@@ -250,6 +275,37 @@ class Backend(Protocol):
 
     async def aclose(self) -> None:
         """Release all that the backend holds. The broker has closed its sandboxes already."""
+
+
+class Overlay(Struct, frozen=True):
+    """An overlay file system that holds a session's files. Each path is a folder on the host."""
+
+    place: str
+    """Where it is mounted, and so where `Confinement.sources` names it. The host sees no mount."""
+    lower: Sequence[str]
+    """The layers that never change, from the bottom up."""
+    upper: str
+    work: str
+
+
+@runtime_checkable
+class Layered(Backend, Protocol):
+    """A Backend that can mount an overlay, and so give an image and fork without copying.
+
+    It names `sources` in `enforces`. Each method raises `Unavailable` if it fails.
+    """
+
+    async def mount(self, overlay: Overlay) -> int:
+        """Mount it in place of any earlier one, and return a descriptor for its root.
+
+        No sandbox is open. The caller closes the descriptor.
+        """
+
+    async def lend(self, place: str) -> int:
+        """Return a descriptor that another session's backend can `attach`. The caller closes it."""
+
+    async def attach(self, place: str, tree: int) -> None:
+        """Show another session's overlay at the same place."""
 
 
 _BASE_FIELDS = frozenset(

@@ -43,6 +43,7 @@ from stockade.broker.result import (
     unavailable,
 )
 from stockade.broker.validation import Invalid
+from stockade.policy.errors import PolicyError
 from stockade.policy.grants import Grant
 from stockade.policy.needs import Need
 from stockade.policy.profiles import Approval
@@ -110,6 +111,20 @@ class Recording(Protocol):
         """Take a checkpoint, which cannot be cancelled, and put the changes in the result."""
 
 
+class Files(Protocol):
+    """The session's environment, as the lifecycle sees it."""
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether an action can go ahead without calling `make`."""
+
+    async def make(self) -> None:
+        """Bring the files into being, or wait for a fork of them. Raises Unavailable."""
+
+    def complete(self, result: Result) -> None:
+        """Add the notices about them, and put the result's paths as commands know them."""
+
+
 class Lifecycle:
     """Takes a session's actions through their steps. Many tasks may use it at once."""
 
@@ -120,6 +135,7 @@ class Lifecycle:
         self._guard, self._authorizer, self._events = guard, authorizer, events
         self._in_flight: set[trio.Event] = set()
         self._owner, self.is_closed = os.getpid(), False
+        self.files: Files | None = None
         self.notices: dict[str, Callable[[Snapshot], Iterable[str]]] = {}
         """What the user has yet to be told, by topic. The next result after a scan carries it."""
 
@@ -141,6 +157,8 @@ class Lifecycle:
             await trio.lowlevel.checkpoint_if_cancelled()
             self._refuse_if_closed()
             try:
+                if (files := self.files) and not files.is_ready:
+                    await files.make()
                 operation = await validate()
             except OSError as error:
                 raise Refused(unavailable(error)) from error
@@ -151,6 +169,8 @@ class Lifecycle:
             result = Result(Status.INVALID, "invalid_argument", str(invalid))
         except Unavailable as refusal:
             result = unavailable(refusal)
+        except PolicyError as error:  # from a seed that had to wait for its image
+            result = Result(Status.INVALID, "invalid_argument", str(error))
         finally:
             self._in_flight.remove(done)
             done.set()
@@ -220,6 +240,8 @@ class Lifecycle:
         if self.notices and (snapshot := self._guard.snapshot).survey.protected:
             pending, self.notices = self.notices.values(), {}
             result.notices = [*(n for tell in pending for n in tell(snapshot)), *result.notices]
+        if self.files:
+            self.files.complete(result)
         if operation:
             result.notices += [new for new in self._guard.news() if new not in result.notices]
             self._authorizer.finish(ticket := operation.record.ticket, result)
@@ -230,6 +252,10 @@ class Lifecycle:
     def _refuse_if_closed(self) -> None:
         if self.is_closed:
             raise Refused(SESSION_CLOSED.result())
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._in_flight
 
     async def wait_until_idle(self) -> None:
         """Wait until every action that is under way has its result."""

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Unpack
 import trio
 from msgspec.structs import replace
 
-from stockade.backends.interface import Protection, lacking
+from stockade.backends.interface import Protection, Unavailable, lacking
 from stockade.broker import opening, unwinding, validation
 from stockade.broker.audit import log as audit_log
 from stockade.broker.authorization.approvals import Approvals
@@ -23,6 +23,7 @@ from stockade.broker.authorization.memory import memory_for
 from stockade.broker.commands.process import Stdio
 from stockade.broker.commands.runner import Runner
 from stockade.broker.commands.running import Attendant
+from stockade.broker.environments.environment import Environment, copying
 from stockade.broker.events import Answer, Event, Events, Request, Reviewer, Sink
 from stockade.broker.exception_groups import unwrapped
 from stockade.broker.guard.guard import Guard
@@ -39,6 +40,7 @@ from stockade.policy.actions import Action, Data, Diff, External, FileAction, Pa
 from stockade.policy.decision import Decision
 from stockade.policy.errors import PolicyError
 from stockade.policy.grants import Grant
+from stockade.policy.loading import environments
 from stockade.policy.loading.source import ChildSource, RootSource, Source
 from stockade.policy.model import Policy
 from stockade.policy.needs import Capability, ExternalNeed
@@ -93,10 +95,11 @@ class Session:
         stack.callback(self._folders.remove)
         stack.callback((homes := Homes(self._folders, backend)).close)
         if isinstance(source, RootSource) and source.is_temporary:
-            source = replace(source, workspace=self._folders.make_workspace())
+            source, loaded = source.load_temporary(self._folders.make_workspace)
+        else:
+            loaded = source.load(parent._policy if parent else None)
         self._source, self._backend, self._resolver = source, backend, resolver
         self._parent, self._nursery, self._stack = parent, nursery, stack
-        loaded = source.load(parent._policy if parent else None)
         self._events: Events = Events(parent._events if parent else None)
         self._guard: Guard = Guard(
             loaded.policy, host, self._folders.janitor, self._events, nursery
@@ -126,6 +129,16 @@ class Session:
             nursery,
             lambda: self._history,
         )
+        self._environment: Environment = Environment(
+            self._folders,
+            self._runner.pool,
+            lambda: self._policy,
+            self._guard.forget_disk,
+            parent._environment if parent else None,
+        )
+        stack.callback(self._environment.close)
+        self._environment.seed = source.seed if isinstance(source, RootSource) else None
+        self._lifecycle.files = self._environment
         if loaded.policy.agent:
             nursery.start_soon(homes.follow_logins)
         self._changing_policy = trio.Lock()
@@ -138,8 +151,19 @@ class Session:
 
     @property
     def workspace(self) -> str:
-        """The workspace's canonical path."""
+        """The workspace's canonical path, by which this program can reach it."""
         return self._policy.workspace
+
+    @property
+    def workdir(self) -> str:
+        """The path at which commands find the workspace. It differs only in a temporary session."""
+        relocation = self._folders.relocation
+        return relocation.for_commands(self.workspace) if relocation else self.workspace
+
+    def _on_host(self, path: str) -> str:
+        """Return the host's path for one that may lie in `workdir`."""
+        relocation = self._folders.relocation
+        return relocation.in_workspace(path) if relocation and path.startswith("/") else path
 
     @property
     def profile(self) -> Profile:
@@ -430,7 +454,8 @@ class Session:
         """Return a paragraph for a system prompt, which says what the policy allows."""
         from stockade.broker.tools import description
 
-        return description.describe(self._policy, self._lifecycle.can_ask)
+        text = description.describe(self._policy, self._lifecycle.can_ask)
+        return relocation.shown(text) if (relocation := self._folders.relocation) else text
 
     async def expose(self, port: int, host_port: int = 0) -> Exposure:
         """Make a server in the sandbox reachable on the host's 127.0.0.1, at a free port.
@@ -489,6 +514,8 @@ class Session:
         """
         snapshot = await self._guard.current()
         home = self._source.host.home
+        if capability in ("read", "write") and isinstance(resource, str):
+            resource = self._on_host(resource)
         return snapshot.decide(validation.as_need(capability, resource, self.workspace, home))
 
     async def offer_download_only(self) -> bool:
@@ -546,7 +573,7 @@ class Session:
         """Load a policy from `source`, and bring this session and its children under it."""
         async with self._changing_policy:
             loaded = source.load(self._parent._policy if self._parent else None)
-            policy = loaded.policy
+            self._environment.check_change(self._policy, policy := loaded.policy)
             self._authorizer.ever_writable |= policy.changeable
             with trio.CancelScope(shield=True):
                 await self._guard.set_policy(policy)  # which stops the commands that exceed it
@@ -574,7 +601,7 @@ class Session:
         `workspace` is a folder in this one's. The child has private folders, a loopback and grants
         of its own, and this session's reviewer unless it is given one.
         """
-        folder = os.path.join(self.workspace, workspace or "")
+        folder = self._on_host(os.path.join(self.workspace, workspace or ""))
         source = ChildSource(self._source.host, folder, profile, settings)
         reviewer = reviewer or self._approvals.reviewer
         async with open_from(source, self._backend, reviewer, self._resolver, self) as session:
@@ -585,6 +612,39 @@ class Session:
                 yield session
             finally:
                 self._children.remove(session)
+
+    def fork(self) -> Opening["Session"]:
+        """Open a session that starts with a copy of this temporary session's files and policy.
+
+        The two are independent from then on, and either may close first. Processes and grants are
+        not copied. Opening it raises PolicyError unless this is a temporary session, and
+        Unavailable if the files cannot be copied.
+        """
+        return Opening(self._forked())
+
+    @contextlib.asynccontextmanager
+    async def _forked(self) -> AsyncIterator["Session"]:
+        if not (isinstance(source := self._source, RootSource) and source.is_temporary):
+            raise PolicyError("Only a session that was opened with temporary=True can be forked.")
+        source, reviewer = replace(source, is_fork=True), self._approvals.reviewer
+        async with open_from(source, self._backend, reviewer, self._resolver, origin=self) as fork:
+            yield fork
+
+    async def _copy_into(self, fork: "Session") -> None:
+        from stockade.broker.environments import forking
+
+        def is_idle() -> bool:
+            """The history and child sessions hold on to the files as they are mounted now."""
+            is_held = self.has_history or self._children or self._runner.has_processes
+            return self._lifecycle.is_idle and not is_held
+
+        hidden = (await self._guard.current()).survey.dotenvs if self._policy.hides_dotenvs else {}
+        await self._environment.copy_into(fork._environment, is_idle)
+        with copying():
+            homes = [each._runner.homes.private(each._policy) for each in (self, fork)]
+            await trio.to_thread.run_sync(forking.copy_home, *homes)
+            removed = forking.remove_hidden(hidden, self.workspace, fork.workspace)
+        fork._environment.notices += removed
 
     async def aclose(self) -> None:
         """End a session that `open()` returned, as leaving a block would. Any task may call it.
@@ -607,6 +667,7 @@ class Session:
         with trio.CancelScope(shield=True):
             self._refuse_all()
             await self._lifecycle.wait_until_idle()
+            await self._environment.stop_forking()
             self._nursery.cancel_scope.cancel()
             await self._runner.aclose()
             self._events.close()
@@ -623,12 +684,21 @@ async def open_from(
     reviewer: Reviewer | None = None,
     resolver: "Resolver | None" = None,
     parent: Session | None = None,
+    origin: Session | None = None,
 ) -> AsyncIterator[Session]:
-    """Open a session whose policy, and view of the host's environment, come from `source`."""
+    """Open a session whose policy, and view of the host's environment, come from `source`.
+
+    It is the child of `parent`, or the fork of `origin`, if either is given.
+    """
     with unwrapped():
         async with unwinding.holdings() as stack, trio.open_nursery() as nursery:
             session = Session(source, backend, reviewer, resolver, parent, nursery, stack)
             try:
+                if origin:
+                    await origin._copy_into(session)
+                else:
+                    with contextlib.suppress(Unavailable):  # each action tries again, and says why
+                        await session._environment.make()
                 with unwinding.exiting_if_forked():
                     yield session
             finally:
@@ -643,6 +713,7 @@ def open_session(
     reviewer: Reviewer | None = None,
     *,
     temporary: bool = False,
+    seed: Path | None = None,
     resolver: "Resolver | None" = None,
     **settings: Unpack[SettingKeywords],
 ) -> Opening[Session]:
@@ -652,18 +723,23 @@ def open_session(
 
     `profile` is a built-in one or one from the policy files, and is their default or
     workspace-write unless given. `policy` is a policy file. `settings` are a profile's keys, and
-    go on top. With `temporary`, the session makes an empty workspace and removes it at the end.
+    go on top. With `temporary`, the session makes a workspace and removes it at the end. It
+    is empty, or a copy of the folder `seed`.
     `await resolver(name, port)` gives a name's addresses in place of the system's resolver.
 
     Raises PolicyError if the workspace, a file or a setting is wrong.
     """
     if isinstance(workspace, SessionOptions):
         named: dict[str, Any] = {"profile": profile, "policy": policy, "temporary": temporary}
-        named["backend"] = backend != "auto" and backend
+        named |= {"backend": backend != "auto" and backend, "seed": seed}
         keywords = workspace.keywords() | {k: v for k, v in named.items() if v} | dict(settings)
         return open_session(reviewer=reviewer, resolver=resolver, **keywords)
     if temporary == (workspace is not None):
         raise PolicyError("Give either a workspace or temporary=True.")
     folder = "" if workspace is None else os.fspath(workspace)
     source = RootSource(HostEnvironment.current(), folder, profile, settings, policy, temporary)
+    if seed is not None:
+        if not temporary:
+            raise PolicyError("A `seed` fills a temporary workspace; give temporary=True.")
+        source.seed = environments.seed(os.fspath(seed), source.host)
     return Opening(open_from(source, backend, reviewer, resolver))

@@ -178,6 +178,16 @@ REBUILDABLE = frozenset(
 REBUILDABLE_MARKERS = ("CACHEDIR.TAG", "pyvenv.cfg")
 
 
+# With an image, the host's paths and locales would name what is not there.
+PASSED_INTO_AN_IMAGE = ("TZ", "TERM", "COLORTERM", "NO_COLOR")
+IMAGE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+def image_home(is_root: bool) -> str:
+    """Return the home folder of a temporary session's commands, in its image."""
+    return "/root" if is_root else "/home/user"
+
+
 def is_dotenv(name: str) -> bool:
     return name == ".env" or (
         name.startswith(".env.") and not name.endswith((".example", ".sample", ".template"))

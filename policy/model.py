@@ -110,6 +110,8 @@ class Policy(Struct, frozen=True, kw_only=True, dict=True):
     workdir: str | None = None
     """Where commands find the topmost session's temporary workspace, if not at `anchor`."""
     keep_processes: bool = False
+    hides_dotenvs: bool = True
+    """False where the workspace came from a seed, an image or a fork, which leave secrets out."""
     ceilings: tuple[Ceiling, ...] = ()
     agent: Chosen | None = None
     """The agent that the session is for. Its commands then have a home apart from all others."""

@@ -1,8 +1,11 @@
 """Defines the folders on the host that Stockade makes for a session's commands."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct
 
 from stockade.policy import paths
+from stockade.policy.relocation import Relocation
 
 
 class PrivateFolders(Struct, frozen=True):
@@ -27,6 +30,30 @@ class PrivateFolders(Struct, frozen=True):
     """The links in the home that must stay where they are."""
     variables: tuple[tuple[str, str], ...] = ()
     """The variables that carry the settings of the user's tools."""
+    var_tmp: str = ""
+    """In a temporary session, the folder that stands in for /var/tmp."""
+    relocation: Relocation | None = None
+    """Where commands find the session's files, if not at the host's paths. A backend learns of that
+    from `Confinement.sources`."""
+    writes_image: bool = False
+    """Whether commands may change the session's copy of its image."""
+
+    @property
+    def shadows(self) -> dict[str, str]:
+        """The folders of which the session has its own, each with where that is."""
+        more = {"/var/tmp": self.var_tmp} if self.var_tmp else {}
+        return {"/tmp": self.tmp, "/dev/shm": self.shm, **more}
+
+    def on_host(self, roots: Iterable[str]) -> dict[str, str]:
+        """Return what `rebased` needs to find a relocated path on the host, given the roots."""
+        if (relocation := self.relocation) is None:
+            return {}
+        table = {}
+        if relocation.has_image:
+            hosts = (root for root in roots if not paths.within(root, relocation.files))
+            table = {"/": relocation.files, **self.shadows}
+            table |= {path: path for path in (*hosts, "/proc", "/dev")}
+        return table | {relocation.workdir: relocation.anchor}
 
     @property
     def tilde(self) -> str:

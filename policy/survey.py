@@ -13,8 +13,9 @@ from stockade.policy.git_paths import GitRules
 from stockade.policy.model import Policy
 from stockade.policy.rules.globs import Pattern
 
-FileState = tuple[int, int, int, int]
-"""A file's device, inode, modification time and size, which identify one version of it."""
+FileState = tuple[int, int, int]
+"""A file's inode, modification time and size, which identify one version of it. Its device is left
+out, since that changes when a fork mounts the workspace anew."""
 
 
 class Rule(StrEnum):
@@ -111,7 +112,7 @@ def covers_dotenv(policy: Policy, path: str, work_tree: str | None = None) -> bo
     content is in git's index.
     """
     top = paths.nearest(path, (policy.anchor, work_tree or policy.anchor))
-    if not policy.has_defaults or top is None:
+    if not (policy.has_defaults and policy.hides_dotenvs) or top is None:
         return False
     *folders, name = path[len(top) + 1 :].split("/")
     return (

@@ -15,11 +15,14 @@ def for_commands(
     values = dict(git)
     if survey.user_is_root:  # without capabilities, root cannot give files away
         values["TAR_OPTIONS"] = "--no-same-owner"
+    if policy.image:
+        values["PATH"] = defaults.IMAGE_PATH
     if private:
         values["HOME"] = private.home
-        values["XDG_CACHE_HOME"] = private.cache
-        for name, folder in defaults.CACHE_VARIABLES.items():
-            values[name] = f"{private.cache}/{folder}"
+        if not (private.writes_image and policy.is_temporary):  # its home has the image's caches
+            values["XDG_CACHE_HOME"] = private.cache
+            for name, folder in defaults.CACHE_VARIABLES.items():
+                values[name] = f"{private.cache}/{folder}"
         values |= dict(private.variables)
     values |= dict(policy.env)
     passed = values.get("GIT_CONFIG_PARAMETERS", "")

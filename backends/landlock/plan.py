@@ -30,7 +30,7 @@ def table(confinement: Confinement) -> dict[str, Access]:
     """Return the access to each path. What `linux` would replace with its own is closed here."""
     found = dict.fromkeys(("/dev/pts", *shared.shadows(confinement)), Access.NONE)
     if private := confinement.private:
-        found |= {"/dev": Access.NONE, private.tmp: Access.WRITE, private.shm: Access.WRITE}
+        found |= {"/dev": Access.NONE} | dict.fromkeys(private.shadows.values(), Access.WRITE)
     return found | shared.visible(confinement) | {"/proc": Access.READ}
 
 

@@ -5,11 +5,13 @@ sides can differ if Stockade is upgraded under a running broker, so each checks 
 
     Receiver            Requests                                  Replies
     session process     OpenSandbox, LendSocket                   Ready or Failed
+                        MountOverlay, LendMount, AttachMount      Ready or Failed
     supervisor          MountPlan                                 Ready or Failed
     mediator            MediatorRules                             Ready or Failed
                         AddTerminal                               none
     container's pid 1   StartLauncher, LendSocket                 Ready or Failed
     launcher            Run                                       Attempt, Named, Question; Exited
+                        (none, while it keeps processes)          the same reports; Emptied
                         SetPathRules                              Ready
                         Signal, ForgetAttempts                    none
 
@@ -41,7 +43,7 @@ from stockade.backends.launcher import plans
 from stockade.backends.launcher.path_table import PathTable
 from stockade.backends.launcher.syscalls import Handle, memfd_create
 
-VERSION = 2
+VERSION = 3
 MAX_BYTES = 1 << 16
 MAX_GIT_FILE = 1 << 20
 NO_DESCRIPTOR = -1
@@ -69,6 +71,31 @@ class LendSocket(NamedTuple):
     reply_to: Descriptor
 
 
+class MountOverlay(NamedTuple):
+    """Mount an `interface.Overlay`, and send a descriptor for its root on `reply_to`."""
+
+    place: bytes
+    lower: list[bytes]
+    upper: bytes
+    work: bytes
+    reply_to: Descriptor
+
+
+class LendMount(NamedTuple):
+    """Send a detached copy of the mount at `place`, for another session process to attach."""
+
+    place: bytes
+    reply_to: Descriptor
+
+
+class AttachMount(NamedTuple):
+    """Attach a lent mount at `place`, and reply as for `MountOverlay`."""
+
+    place: bytes
+    tree: Descriptor
+    reply_to: Descriptor
+
+
 class StartLauncher(NamedTuple):
     """Become the launcher of a container whose mounts the broker has checked."""
 
@@ -89,6 +116,7 @@ class Run(NamedTuple):
     stderr: Descriptor
     terminal: bool
     stops: Descriptor | None = None
+    mark: int | None = None
 
 
 class Signal(NamedTuple):
@@ -119,6 +147,7 @@ class Step(StrEnum):
     START = auto()
     NAMESPACES = auto()
     MOUNTS = auto()
+    OVERLAY = auto()
     LANDLOCK = auto()
     CAPABILITIES = auto()
     LISTENER = auto()
@@ -149,13 +178,18 @@ class Failed(NamedTuple):
 
 
 class Exited(NamedTuple):
-    """The command's whole tree is dead. The fields mean what those of `interface.Exit` do."""
+    """The command has ended. The fields mean what those of `interface.Exit` do."""
 
     status: int = 0
     errno: int = 0
     in_cwd: bool = True
     cpu_seconds: float = 0
     peak_memory: int = 0
+    others: bool = False
+
+
+class Emptied(NamedTuple):
+    """The last of the processes that commands left running has ended, between two commands."""
 
 
 class Attempt(NamedTuple):
@@ -194,9 +228,10 @@ class Question(NamedTuple):
 
 
 _NewRules = SetPathRules | plans.MountPlan | plans.MediatorRules
-_Start = OpenSandbox | LendSocket | StartLauncher
+MountRequest = MountOverlay | LendMount | AttachMount
+_Start = OpenSandbox | LendSocket | StartLauncher | MountRequest
 Request = _Start | Run | Signal | ForgetAttempts | AddTerminal | _NewRules
-Reply = Ready | Failed | Exited | Attempt | Named | Linked | Question
+Reply = Ready | Failed | Exited | Emptied | Attempt | Named | Linked | Question
 
 _REPLIES = {kind.__name__.encode(): kind for kind in get_args(Reply)}
 

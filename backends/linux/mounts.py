@@ -56,9 +56,15 @@ def build(plan: MountPlan, rack: int, *, is_root: bool) -> None:
     """
     call("mount", None, b"/", None, _MS_REC | _MS_PRIVATE, None)
     host = os.open(b"/", os.O_PATH)
-    root = _source(plan.steps[0], host)
+    bottom = plan.steps[0]
+    # Mount points are made in an image, so it turns read-only last, as an empty folder does.
+    is_closed_last = bottom.kind is MountKind.FOLDER or (
+        bottom.source != b"/" and bool(bottom.attributes & READ_ONLY)
+    )
+    attributes = bottom.attributes & ~(READ_ONLY * is_closed_last)
+    root = _source(bottom._replace(attributes=attributes), host)
     _attach(root, host)  # `host` still leads to what is underneath
-    unfinished = [os.dup(root)] if plan.steps[0].kind is MountKind.FOLDER else []
+    unfinished = [os.dup(root)] if is_closed_last else []
     for step in plan.steps[1:]:
         kind, path, text, _ = step
         if kind is MountKind.LINK:

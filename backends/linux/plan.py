@@ -15,6 +15,7 @@ from stockade.backends.linux.mounts import NO_DEVICES, NO_EXEC, NO_SUID, READ_ON
 from stockade.policy import paths
 from stockade.policy.confinement import Access, Confinement
 from stockade.policy.defaults import DEVICES
+from stockade.policy.relocation import rebased
 
 _INERT = NO_SUID | NO_DEVICES | NO_EXEC
 _DEVICE_LINKS = {
@@ -36,7 +37,8 @@ def mounts(confinement: Confinement) -> MountPlan:
 
 def mount_steps(confinement: Confinement) -> list[MountStep]:
     """Return the steps that build the root, with parents before what is in them."""
-    table = visible(confinement)
+    table, sources = visible(confinement), dict(confinement.sources)
+    moved = {seen: source for seen, source in sources.items() if seen != "/"}
     # Read-only, since root could otherwise set kernel parameters as their owner.
     steps = [
         _step(MountKind.PROC, "/proc", "", READ_ONLY | _INERT),
@@ -65,7 +67,8 @@ def mount_steps(confinement: Confinement) -> list[MountStep]:
             devices = not confinement.private or paths.within(path, "/dev")
             is_frozen = access is Access.READ or path in special_files(confinement)
             attributes = (0 if devices else NO_DEVICES) | (READ_ONLY * is_frozen)
-            steps.append(_step(MountKind.BIND, path, path, attributes))
+            source = sources["/"] if path == "/" and "/" in sources else rebased(path, moved)
+            steps.append(_step(MountKind.BIND, path, source, attributes))
     steps += [_step(MountKind.LINK, path, target) for path, target in confinement.links]
     return sorted(steps, key=lambda step: step.path.rstrip(b"/").count(b"/"))
 

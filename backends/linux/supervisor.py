@@ -16,7 +16,7 @@ import struct
 from stockade.backends.launcher import protocol, restrict, session_process, setup, syscalls
 from stockade.backends.launcher.plans import MountPlan, NamespacePlan
 from stockade.backends.launcher.protocol import OpenSandbox, Ready, Step
-from stockade.backends.linux import mounts
+from stockade.backends.linux import mounts, overlays
 from stockade.backends.linux.mask_watcher import MaskWatcher
 
 _NEW_MOUNTS, _NEW_IPC, _NEW_PIDS, _NEW_NETWORK = 0x20000, 0x8000000, 0x20000000, 0x40000000
@@ -28,7 +28,7 @@ def main(cgroup: str, *numbers: str) -> None:
     """Run the session process. The arguments are those that `SessionProcess` passes."""
     channel, broker_pid, private_network = map(int, numbers)
     set_up = functools.partial(_enter_namespaces, bool(private_network))
-    session_process.serve(cgroup, channel, broker_pid, set_up, _supervise)
+    session_process.serve(cgroup, channel, broker_pid, set_up, _supervise, overlays.serve)
 
 
 def _supervise(

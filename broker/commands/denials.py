@@ -199,7 +199,7 @@ class Reporter:
         if call is Call.CONNECT_PATH:
             return view.socket_denial(p, Evidence.OBSERVED) if (p := view.meant(target)) else None
         # The sandbox could not follow the links that lie outside it.
-        folder, name = os.path.split(target)
+        folder, name = os.path.split(target := view.on_host(target))
         is_of_the_name = call in (Call.CHANGE, Call.REMOVE, Call.LINK)
         path = filesystem.canonical(folder if is_of_the_name else target)
         path = os.path.join(path, name) if is_of_the_name else path

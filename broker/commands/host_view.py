@@ -8,6 +8,7 @@ from stockade.policy import defaults, paths
 from stockade.policy.access import Verdict, Widening, judge
 from stockade.policy.confinement import Confinement
 from stockade.policy.profiles import Effect
+from stockade.policy.relocation import rebased
 from stockade.policy.scan import filesystem
 from stockade.policy.scan.environment import HostEnvironment
 from stockade.policy.snapshot import Snapshot
@@ -35,21 +36,34 @@ class HostView:
         """The command's own home and cache, each with the person's folder that it stands for."""
         self._special_files = {*confinement.sockets, *confinement.devices}
         self.own_folders = (*private.writable, *private.readable) if private else ()
+        roots = (*confinement.readable, *confinement.writable)
+        self._moved = private.on_host(roots) if private else {}
+
+    def on_host(self, path: str) -> str:
+        """Return where a command's path is, if it lies in a `workdir` or an image."""
+        return rebased(path, self._moved)
 
     def meant(self, path: str) -> str | None:
         """Return the host's path that a command was looking for, or None if it had its own.
 
         A path under the private home stands for the same place under the real one.
         """
-        path, private = filesystem.canonical(path), self.confinement.private
+        private = self.confinement.private
+        path = self.on_host(seen := filesystem.resolve(path, self.on_host).real)
+        if paths.within(path, self.policy.anchor):
+            return path
+        if path != seen:
+            return None  # it is the image's
+        if self.policy.image and paths.nearest(path, defaults.SYSTEM_ROOTS):
+            return path if paths.nearest(path, self.policy.read) else None
         if folder := paths.nearest(path, self.private):
             if os.path.lexists(path):
                 return None
             return filesystem.canonical(self.private[folder] + path.removeprefix(folder))
         if paths.nearest(path, self.own_folders):
             return None
-        if private and (shadowed := paths.nearest(path, paths.SHADOWED)):
-            own = (private.tmp if shadowed == "/tmp" else private.shm) + path.removeprefix(shadowed)
+        if private and paths.SHADOWED and paths.nearest(path, private.shadows):
+            own = rebased(path, private.shadows)
             if not paths.nearest(path, self.policy.readable) and os.path.lexists(own):
                 return None
         return path

@@ -17,6 +17,7 @@ from stockade.policy.grants import Scope
 from stockade.policy.model import Policy
 from stockade.policy.needs import Capability, CommandNeed, HostNeed, Need, PathNeed
 from stockade.policy.profiles import Effect
+from stockade.policy.relocation import rebased
 from stockade.policy.scan import filesystem
 
 SHELL = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
@@ -45,8 +46,13 @@ def plan(action: Run, authorizer: Authorizer, homes: Homes, *, terminal: bool) -
     Raises Invalid for a bad host, and Refused if the working folder is outside the roots.
     """
     policy, env = authorizer.policy, dict(action.env or {})
+    relocation = homes.relocation
+
+    def on_host(path: str) -> str:
+        return relocation.in_workspace(path) if relocation and path.startswith("/") else path
+
     extras: list[PathNeed | HostNeed] = [
-        validation.path_need(capability, str(entry), policy.workspace, homes.host.home)
+        validation.path_need(capability, on_host(str(entry)), policy.workspace, homes.host.home)
         for capability, entries in (
             (Capability.WRITE, action.write),
             (Capability.READ, action.read),
@@ -72,6 +78,7 @@ def plan(action: Run, authorizer: Authorizer, homes: Homes, *, terminal: bool) -
             refusal = Result(Status.DENIED, "cwd_outside_roots", message)
             authorizer.finish(authorizer.record("run", action, cwd).ticket, refusal)
             raise Refused(refusal)
+    cwd = relocation.for_commands(cwd) if relocation else cwd
     if not terminal and "GIT_EDITOR" not in env and not policy.sets_git_editor:
         env["GIT_EDITOR"] = "true"  # a real one would wait for ever
     if terminal and "TERM" not in env and "TERM" not in dict(policy.env):
@@ -97,12 +104,21 @@ def as_shell(launch: Launch, env: Mapping[str, str]) -> Launch:
 
 
 def _working_folder(cwd: str, policy: Policy, homes: Homes) -> tuple[str, bool]:
-    """Return the canonical path as a command sees it, and whether it is in a private folder."""
+    """Return the canonical path, and whether it is in a private folder or an image."""
     private = homes.private(policy)
     home = private.tilde if private else os.path.expanduser("~")
-    path = filesystem.canonical(paths.absolute(cwd, policy.workspace, home))
+    spelled = paths.absolute(cwd, policy.workspace, home)
     if private is None:
+        return filesystem.canonical(spelled), False
+    moved = private.on_host({*policy.readable, *private.writable})
+    if private.relocation:
+        spelled = private.relocation.for_commands(spelled)
+    seen = filesystem.resolve(spelled, lambda step: rebased(step, moved)).real
+    if paths.within(path := rebased(seen, moved), policy.anchor):
         return path, False
-    if paths.nearest(path, private.writable) or path in paths.SHADOWED:
+    if policy.image and not paths.nearest(seen, policy.readable):
+        return seen, True
+    shadows = private.shadows if paths.SHADOWED else {}
+    if paths.nearest(path, private.writable) or path in shadows:
         return path, True
-    return path, bool(paths.nearest(path, paths.SHADOWED)) and not os.path.lexists(path)
+    return path, bool(paths.nearest(path, shadows)) and not os.path.lexists(path)

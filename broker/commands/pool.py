@@ -2,6 +2,9 @@
 
 import contextlib
 import os
+import socket
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import trio
 from msgspec import Struct
@@ -10,6 +13,7 @@ from msgspec.structs import replace
 from stockade.backends import registry
 from stockade.backends.interface import (
     Backend,
+    Layered,
     OtherSystem,
     Sandbox,
     Site,
@@ -19,13 +23,18 @@ from stockade.backends.interface import (
 )
 from stockade.broker.commands import building
 from stockade.broker.commands.pipes import Pipes
+from stockade.broker.environments.relocating import relocated
 from stockade.broker.network import proxy_env
 from stockade.broker.network.gateway import Gateway, ProxyPort, can_redirect
 from stockade.broker.storage import folders
 from stockade.policy.confinement import Confinement
 from stockade.policy.scan.environment import HostEnvironment
 
+T = TypeVar("T")
+
 IDLE_SECONDS = 60
+_KEYS = {"sources": "workdir"}
+"""The policy keys behind the fields of a Confinement that have another name."""
 
 
 class PooledSandbox(Struct):
@@ -59,13 +68,14 @@ class PooledSandbox(Struct):
 
 
 def _extended(confinement: Confinement, proxy: ProxyPort, own_folder: str) -> Confinement:
-    """Return the Confinement with the listeners and the folder that were made for its sandbox."""
+    """Return what the backend is given: the Confinement in commands' own paths, with the listeners
+    and the folder that were made for its sandbox."""
     if proxy.redirects:
         redirects = tuple((*service, each.port) for service, each in proxy.redirects.items())
         confinement = replace(confinement, redirects=redirects)
     if own_folder:
         confinement = replace(confinement, readable=(*confinement.readable, own_folder))
-    return confinement
+    return relocated(confinement)
 
 
 class Pool:
@@ -135,16 +145,51 @@ class Pool:
 
     async def _open_first(self, confinement: Confinement) -> PooledSandbox:
         """Build a sandbox with the first candidate that can enforce all of the Confinement."""
+
+        async def build(name: str) -> PooledSandbox:
+            async with building.turn():
+                pooled = await self._open(self._backend(name), confinement)
+            self._chosen = name
+            return pooled
+
+        return await self._with_first(build)
+
+    async def with_layers(self, use: Callable[[Layered], Awaitable[None]], is_needed: bool) -> None:
+        """Call `use` with the first candidate that has overlays and for which it works.
+
+        Unless `is_needed`, nothing is done once a backend is reached that gives images in a way of
+        its own. Raises Unavailable.
+        """
+
+        async def attempt(name: str) -> None:
+            backend = self._backend(name)
+            has_own_images = "image" in getattr(backend, "enforces", ())
+            if has_own_images and not is_needed:
+                return
+            if not isinstance(backend, Layered):
+                raise Unavailable("it cannot give this `image`", "use the backend linux or docker")
+            async with building.turn():
+                if not has_own_images and (trial := await backend.socket(socket.AF_INET)):
+                    trial.close()  # one that cannot run here has refused before any work is done
+            await use(backend)
+            self._chosen = name
+
+        async with self._choosing:
+            await self._with_first(attempt)
+
+    async def close_idle(self) -> None:
+        """Destroy the warm sandboxes."""
+        while self._idle:
+            await self._idle.pop().aclose()
+
+    async def _with_first(self, attempt: Callable[[str], Awaitable[T]]) -> T:
+        """Try each candidate's name in turn. If all raise Unavailable, raise one for them all."""
         choice, refusals = self._chosen or self._choice, dict[str, Unavailable]()
         for name in registry.names() if choice == "auto" else [choice]:
             try:
-                async with building.turn():
-                    pooled = await self._open(self._backend(name), confinement)
+                return await attempt(name)
             except Unavailable as refusal:
                 refusals[name] = refusal
-            else:
-                self._chosen = name
-                return pooled
         causes = "; ".join(f"{name}: {refusal.cause}" for name, refusal in refusals.items())
         remedy = min(refusals.values(), key=lambda each: isinstance(each, OtherSystem)).remedy
         if choice != self._choice:
@@ -152,7 +197,8 @@ class Pool:
         raise Unavailable(f"no backend can enforce this policy ({causes})", remedy)
 
     async def _open(self, backend: Backend, confinement: Confinement) -> PooledSandbox:
-        if unknown := ", ".join(f"`{field}`" for field in unknown_fields(backend, confinement)):
+        fields = unknown_fields(backend, relocated(confinement))
+        if unknown := ", ".join(f"`{_KEYS.get(field, field)}`" for field in fields):
             remedy = f"use a backend that enforces {unknown}, or remove that from the policy"
             raise Unavailable(f"it does not enforce {unknown}", remedy)
         for protection, remedy in (
@@ -191,7 +237,6 @@ class Pool:
         return self._backends[name]
 
     async def aclose(self) -> None:
-        while self._idle:
-            await self._idle.pop().aclose()
+        await self.close_idle()
         while self._backends:
             await self._backends.popitem()[1].aclose()

@@ -11,19 +11,15 @@ from stockade.backends.interface import Backend, Protection, SandboxLost, Site, 
 from stockade.broker.authorization.authorizer import Authorizer, Refused
 from stockade.broker.commands.concurrency import ConcurrencyLimit
 from stockade.broker.commands.denials import end_of_output
+from stockade.broker.commands.guarded import GRANT_LAPSED, CommandServices
 from stockade.broker.commands.launch import Launch, as_shell, plan
 from stockade.broker.commands.pool import Pool
 from stockade.broker.commands.process import Stdio
-from stockade.broker.commands.running import (
-    GRANT_LAPSED,
-    Attendant,
-    CommandServices,
-    RunningCommand,
-)
+from stockade.broker.commands.running import Attendant, RunningCommand
 from stockade.broker.commands.watchdog import Watchdog
 from stockade.broker.events import Events
 from stockade.broker.guard.guard import Guard
-from stockade.broker.lifecycle import Begin, Operation
+from stockade.broker.lifecycle import Begin, Operation, Recording
 from stockade.broker.network.gateway import Gateway
 from stockade.broker.result import SESSION_CLOSED, Result, unavailable
 from stockade.broker.storage.home.private import Homes
@@ -88,12 +84,13 @@ class Runner:
         gateway: Gateway,
         backend: str,
         nursery: trio.Nursery,
+        history: Callable[[], Recording],
     ) -> None:
         self._authorizer, self._folders, self._guard = authorizer, folders, guard
         self.homes, self._under_way = homes, 0
         network = Network.OPEN if authorizer.policy.has_open_network else Network.PRIVATE
         site = Site(folders.folder, folders.janitor.lifeline, network)
-        pool = Pool(backend, site, folders.host, gateway, nursery)
+        self.pool = pool = Pool(backend, site, folders.host, gateway, nursery)
         self._services = CommandServices(
             guard,
             pool,
@@ -101,10 +98,17 @@ class Runner:
             events,
             folders.placeholders,
             folders.host,
+            nursery,
+            history,
         )
         self.concurrency = ConcurrencyLimit(authorizer.policy.limits.concurrent)
         self._compiled: tuple[Snapshot, Confinement] | None = None
         self._roots_made_for: Policy | None = None
+
+    @property
+    def has_processes(self) -> bool:
+        """Whether any command, job or shell is running, or any process that a command left."""
+        return bool(self._under_way or self._services.keepers)
 
     async def prepare(
         self, action: Run, stdio: Stdio, attend: Attendant | None, *, is_shell: bool = False
@@ -144,7 +148,13 @@ class Runner:
                     )
                     try:
                         async with RunningCommand(
-                            self._services, launch, stdio, snapshot, compiled, widening
+                            self._services,
+                            launch,
+                            stdio,
+                            snapshot,
+                            compiled,
+                            widening,
+                            is_lasting=attend is not None,
                         ) as command:
                             on_start(command)
                             result = await command.run(begin, attend)
@@ -166,6 +176,8 @@ class Runner:
 
     def _completed(self, result: Result) -> Result:
         """Add the home's notices to a result, and store what later sessions should know."""
+        result.notices += self._services.news
+        self._services.news.clear()
         result.notices += self.homes.news("" if result.ok else end_of_output(result))
         if result.denials:
             for call, tried in self._folders.placeholders.tried.items():
@@ -219,7 +231,7 @@ class Runner:
                 await self._guard.current()
                 yield Widening(), None
                 return
-            is_alone = self._under_way == 1
+            is_alone = self._under_way == 1 and not self._services.keepers
             with self.homes.widened(policy, Widening(read, write), is_alone=is_alone) as private:
                 await self._guard.current()
                 absent = frozenset(path for path in read | write if not os.path.lexists(path))
@@ -254,19 +266,27 @@ class Runner:
         for command in self._services.running:
             if any(grant in permit.grants for permit in command.permits):
                 command.process.stop(GRANT_LAPSED)
+        for keeper in self._services.keepers:
+            keeper.stop_dependants(grant)
 
     def stop_all(self) -> None:
         """Stop every command, and stop waiting for an `on_output` that has stalled."""
         for command in self._services.running:
             command.process.stop(SESSION_CLOSED)
             command.process.abandon_sink_at(trio.current_time())
+        for keeper in self._services.keepers:
+            keeper.stop(SESSION_CLOSED)
 
     async def wait_for_the_stopped(self) -> None:
         """Wait until each command that has been told to stop is dead."""
         for process in [command.process for command in self._services.running]:
             if process.has_started and process.is_ending:
                 await process.wait_until_dead()
+        for keeper in list(self._services.keepers):
+            await keeper.wait_for_the_stopped()
 
     async def aclose(self) -> None:
         """Destroy the warm sandboxes and the backend. No command may be running."""
+        for keeper in list(self._services.keepers):
+            await keeper.wait_until_closed()
         await self._services.pool.aclose()

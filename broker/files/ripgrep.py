@@ -61,7 +61,7 @@ _decode = msgspec.json.Decoder(_Message).decode
 
 def find(policy: Policy) -> str | None:
     """Return the path of a ripgrep on PATH that no command could have planted, or None."""
-    for folder in dict(policy.env)["PATH"].split(":"):
+    for folder in dict(policy.env).get("PATH", "").split(":"):
         if folder.startswith("/") and os.access(f"{folder}/rg", os.X_OK):
             trail = filesystem.resolve(f"{folder}/rg")
             is_planted = policy.has_defaults and any(

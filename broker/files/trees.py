@@ -61,6 +61,8 @@ def to_delete(view: View, place: Location) -> list[Need]:
 
 def to_read_all(view: View, place: Location) -> list[Need]:
     """Return the needs for reading a place with everything in it, hidden files included."""
+    if place.is_private and paths.within(view.policy.anchor, place.real):
+        return [PathNeed(Capability.READ, place.real)]  # which is denied, as Stockade's own
     hidden = (
         PathNeed(Capability.READ, path)
         for path in _present_beneath(view, place)

@@ -1,7 +1,8 @@
 """Resolves a path as a command would see it, and finds what it is on the host.
 
-The two differ because a session has its own /tmp, /dev/shm and home. A protected path can also have
-other names, by letter case, a hard link or a bind mount, and is protected under all of them.
+The two differ because a session has its own /tmp and home, and may have a `workdir` or an image. A
+protected path can also have other names, by letter case, a hard link or a bind mount, and is
+protected under all of them.
 """
 
 import os
@@ -9,6 +10,7 @@ import stat
 import unicodedata
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stockade.policy import git_paths, paths
 from stockade.policy.access import Widening
@@ -16,6 +18,7 @@ from stockade.policy.confinement import PrivateFolders
 from stockade.policy.decision import Consent
 from stockade.policy.needs import Capability, Need, PathNeed
 from stockade.policy.profiles import Effect
+from stockade.policy.relocation import rebased
 from stockade.policy.scan import filesystem
 from stockade.policy.snapshot import Snapshot
 from stockade.policy.survey import HIDING
@@ -31,11 +34,13 @@ class Location(Struct, frozen=True):
     judged: str
     """What the policy decides on: `real`, or the protected path of which that is an alias."""
     is_private: bool
-    """Whether it lies in the session's own /tmp, /dev/shm, home or cache."""
+    """Whether it lies in the session's own /tmp, /dev/shm, home, cache or image."""
+    is_fixed: bool = False
+    """Whether it is private, but may only be read: a part of the image that cannot change."""
 
     def needs(self, capability: Capability, *, is_removal: bool = False) -> list[Need]:
         """Return the needs for using the path. An alias needs both names, so only restricts."""
-        if self.is_private:
+        if self.is_private and not (self.is_fixed and capability is not Capability.READ):
             return [PathNeed(capability, self.seen, is_private=True)]
         names = dict.fromkeys((self.judged, self.real))
         return [PathNeed(capability, name, is_removal=is_removal) for name in names]
@@ -45,7 +50,7 @@ class Location(Struct, frozen=True):
         seen, real, judged = (
             os.path.join(p, relative) for p in (self.seen, self.real, self.judged)
         )
-        return Location(seen, real, judged, self.is_private)
+        return Location(seen, real, judged, self.is_private, self.is_fixed)
 
 
 def folded(path: str) -> str:
@@ -60,10 +65,17 @@ class View:
         self.snapshot, self.private = snapshot, private
         self.policy, self.survey = policy, survey = snapshot.policy, snapshot.survey
         self._home = private.tilde if private else home
-        self._shadows = {"/tmp": private.tmp, "/dev/shm": private.shm} if private else {}
+        self._shadows = private.shadows if private and paths.SHADOWED else {}
         self._own = private.writable if private else ()
         links = (link for link, _ in policy.links)
         self._roots = {*policy.readable, *policy.sockets, *survey.read, *links, *self._own}
+        self._relocation = relocation = private.relocation if private else None
+        self._moved: dict[str, str] = {}
+        self.workdir = policy.workspace
+        """The workspace as commands see it."""
+        if private and relocation:
+            self.workdir = relocation.for_commands(policy.workspace)
+            self._moved = private.on_host({*self._roots, *private.readable, *policy.devices})
         held = (*survey.protected, *policy.write, policy.workspace)
         self._holders = {folded(step): step for path in held for step in paths.lineage(path)}
         self._by_case = {folded(path): path for path in survey.protected}
@@ -79,16 +91,28 @@ class View:
 
     def locate(self, path: str, *, follow: bool = True) -> Location:
         """Resolve a path as an agent gave it. Unless `follow`, a final link stands for itself."""
-        spelled = paths.absolute(path, self.policy.workspace, self._home)
+        spelled = paths.absolute(path, self.workdir, self._home)
+        if self._relocation and spelled.startswith(self._relocation.files):
+            spelled = self._relocation.for_commands(spelled)
         above, name = os.path.split(spelled.rstrip("/"))
         if follow or name in ("", ".", ".."):
             seen = filesystem.resolve(spelled, self._on_host).real
         else:
             seen = os.path.join(filesystem.resolve(above, self._on_host).real, name)
         real = self._on_host(seen)
-        if real != seen or paths.nearest(seen, self._own):
-            return Location(seen, real, real, is_private=True)
+        is_own = real != seen and not paths.within(real, self.policy.anchor)
+        if is_own or paths.nearest(seen, self._own):
+            return Location(seen, real, real, is_private=True, is_fixed=self._is_fixed(seen))
         return Location(seen, real, self.protected_name(real), is_private=False)
+
+    def _is_fixed(self, seen: str) -> bool:
+        """Return whether a private path is in an image that is read-only, or leads to a root."""
+        if not (self.private and self._moved):
+            return False
+        is_in_image = paths.nearest(seen, self._moved) == "/"
+        return (is_in_image and not self.private.writes_image) or any(
+            paths.within(place, seen) for place in self._moved
+        )
 
     def needs_to_remove(self, place: Location) -> list[Need]:
         """Return the needs for removing a place.
@@ -101,12 +125,14 @@ class View:
         return place.needs(Capability.WRITE, is_removal=True)
 
     def _on_host(self, path: str) -> str:
-        """Return where a path of the sandbox is on the host. Only /tmp and /dev/shm can differ."""
-        shadow = paths.nearest(path, self._shadows) if path.startswith(paths.SHADOWED) else None
+        """Return where a path of the sandbox is on the host."""
+        if paths.nearest(path, self._moved):
+            return rebased(path, self._moved)
+        shadow = paths.nearest(path, self._shadows)
         if shadow is None or path in self._roots or paths.holder(path, self._roots):
             return path
         private = self._shadows[shadow] + path.removeprefix(shadow)
-        leads_to_root = any(paths.within(root, path) for root in self._roots)
+        leads_to_root = any(paths.within(root, path) for root in (*self._roots, *self._moved))
         if path == shadow or (os.path.lexists(private) and not leads_to_root):
             return private
         # A folder that only the host has, or that the session has only as the way to a root, is
@@ -168,8 +194,9 @@ class View:
 
         With its `status`, a hard link to a hidden file is recognised. Nobody is asked for approval.
         """
-        if place.is_private:
+        if place.is_private and not paths.within(place.real, self.policy.anchor):
             return True
+        place = replace(place, is_private=False)  # the workspace can lie in a folder of the image
         needs, consent = place.needs(Capability.READ), Consent(granted)
         if status and (twin := self._by_inode.get((status.st_dev, status.st_ino))):
             needs.append(PathNeed(Capability.READ, twin))
@@ -177,8 +204,8 @@ class View:
 
     def shown(self, place: Location) -> str:
         """Return the path as results show it: relative to the workspace if it lies in it."""
-        if paths.within(place.seen, self.policy.workspace):
-            return place.seen[len(self.policy.workspace) + 1 :] or "."
+        if paths.within(place.seen, self.workdir):
+            return place.seen[len(self.workdir) + 1 :] or "."
         return place.seen
 
 

@@ -73,6 +73,10 @@ class Guard:
                 await self._refresh()
         return self.snapshot
 
+    def forget_disk(self) -> None:
+        """Have the next scan start afresh, as the workspace has been mounted anew."""
+        self._disk.invalidate()
+
     async def set_policy(self, policy: Policy) -> None:
         """Make `policy` the present one, even if its scan fails, and hand it to the writers."""
         async with self._lock:

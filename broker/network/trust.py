@@ -111,7 +111,8 @@ class _Roots:
         """Return a file's content, or nothing if commands may not read it."""
         real = filesystem.canonical(os.path.join(self._policy.workspace, path))
         access = self._access.get(paths.nearest(real, self._access) or "", Access.NONE)
-        return b"" if access is Access.NONE else folders.get(real, _MAX_BYTES)
+        is_public = self._policy.image and path in _SYSTEM_BUNDLES  # an image hides the host's
+        return b"" if access is Access.NONE and not is_public else folders.get(real, _MAX_BYTES)
 
     def _in_files(self, files: Iterable[str]) -> list[bytes]:
         found = (pem for file in dict.fromkeys(files) for pem in _PEM.findall(self._read(file)))

@@ -30,7 +30,7 @@ def parent_of(path: str, *, create: bool = False, mode: int = 0o777) -> Iterator
 
     No link is followed, so one that was swapped in since the path was resolved raises OSError.
     """
-    above, name = os.path.split(path)
+    above, name = (path, "") if path in filesystem.MOUNT_LINKS else os.path.split(path)
     with closing(filesystem.open_folder(above, create=create, mode=mode)) as folder:
         yield folder, name or "."
 
@@ -119,12 +119,12 @@ def get(path: str, most: int = config.MAX_BYTES) -> bytes:
     return b""
 
 
-def put(path: str, content: bytes) -> None:
+def put(path: str, content: bytes, mode: int = 0o600) -> None:
     """Replace a file in one step, whatever a command has put in its place. No link is followed."""
     with parent_of(path, create=True) as (folder, name):
         draft = f"{name}.{os.urandom(4).hex()}"
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-        descriptor = os.open(draft, flags, 0o600, dir_fd=folder)
+        descriptor = os.open(draft, flags, mode, dir_fd=folder)
         try:
             with open(descriptor, "wb") as file:
                 file.write(content)

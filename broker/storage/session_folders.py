@@ -5,10 +5,13 @@ import errno
 import fcntl
 import os
 import socket
+import threading
+from collections.abc import Callable
 
 from stockade.broker.storage import folders
 from stockade.broker.storage.janitor import Janitor
 from stockade.broker.storage.placeholders import Placeholders
+from stockade.policy.relocation import Relocation
 from stockade.policy.scan import filesystem
 from stockade.policy.scan.environment import HostEnvironment
 
@@ -20,6 +23,14 @@ class SessionFolders:
         self.host = host
         self.folder = folders.make_session(host.runtimes, os.urandom(6).hex())
         self.tmp, self.shm = f"{self.folder}/tmp", f"{self.folder}/shm"
+        self.var_tmp = ""
+        self.files, self.mount = f"{self.folder}/files", f"{self.folder}/mount"
+        """Where the broker has a temporary workspace or an image, and where a backend mounts it."""
+        self.relocation: Relocation | None = None
+        self.variables: tuple[tuple[str, str], ...] = ()
+        """The image's."""
+        self._holders, self._on_removal = 1, list[Callable[[], None]]()
+        self._counting = threading.Lock()
         # It is the oldest and is never used, so a cleaner that removes anything removes this too.
         self._canary = f"{self.folder}/canary"
         with contextlib.ExitStack() as undo:
@@ -39,10 +50,22 @@ class SessionFolders:
             with contextlib.suppress(OSError):  # whatever needs it says so
                 os.makedirs(folder, mode=0o700, exist_ok=True)
 
-    def make_workspace(self) -> str:
-        """Make the empty workspace of a temporary session, and return its path."""
-        os.mkdir(workspace := f"{self.folder}/workspace")
+    def make_workspace(self, place: str) -> str:
+        """Make a temporary session's empty workspace, /tmp and /var/tmp. Return the first."""
+        self.tmp, self.var_tmp = f"{self.files}/tmp", f"{self.files}/var/tmp"
+        for folder in (self.tmp, self.var_tmp, workspace := self.files + place):
+            os.makedirs(folder, exist_ok=True)
         return workspace
+
+    def hold(self) -> Callable[[], None]:
+        """Keep the folder for a fork that has layers in it, until the result is called."""
+        with self._counting:
+            self._holders += 1
+        return self.remove
+
+    def on_removal(self, release: Callable[[], None]) -> None:
+        """Have `release` called when the folder is about to be removed."""
+        self._on_removal.append(release)
 
     def is_intact(self) -> bool:
         """Return whether no cleaner of temporary folders has been at the session's."""
@@ -88,7 +111,14 @@ class SessionFolders:
             return listener.dup(), link
 
     def remove(self) -> None:
+        """Remove the folder, unless a fork still holds it."""
+        with self._counting:  # each session is cleaned up in a thread
+            self._holders -= 1
+            if self._holders:
+                return
         try:
+            while self._on_removal:
+                self._on_removal.pop()()
             self.placeholders.remove()
             folders.remove_session(self.folder)
         finally:

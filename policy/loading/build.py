@@ -5,6 +5,7 @@ involves several keys at once is written out here.
 """
 
 import importlib.util
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,7 +14,15 @@ from msgspec.structs import replace
 from stockade.policy import defaults, keys, limits, paths
 from stockade.policy.errors import PolicyError
 from stockade.policy.keys import KEYS
-from stockade.policy.loading import additions, layers, lifting, remembered, roots, special_files
+from stockade.policy.loading import (
+    additions,
+    environments,
+    layers,
+    lifting,
+    remembered,
+    roots,
+    special_files,
+)
 from stockade.policy.loading.layers import Layer, Stack
 from stockade.policy.model import Ceiling, Policy
 from stockade.policy.profiles import TRAITS, Approval, Effect, Profile, narrowest, strictest
@@ -37,18 +46,22 @@ def load(
     are_flags: bool = False,
     agent: str | None = None,
     has_history: bool = False,
+    seed: str | None = None,
 ) -> tuple[Policy, Stack]:
     """Read the policy files and return a top-level session's policy, with the Stack behind it.
 
     `temporary` says that Stockade made the workspace, which may then lie in its own folders.
     `are_flags` says that the keywords were typed on the command line. `agent` names the agent that
-    the session is for. `has_history` is what holds if no file or keyword says.
+    the session is for. `has_history` is what holds if no file or keyword says. `seed` is
+    the canonical folder from which the workspace is filled.
     Raise PolicyError if the workspace, a file or a setting is unusable.
     """
     top = roots.workspace_trail(workspace, host, workspace if temporary else None)
+    if temporary and top.real != workspace:
+        raise PolicyError("A link has taken the temporary workspace's place.")
     entries = remembered.Store(host.state, top.real).entries()
     allowed = [entry.resource for entry in entries if entry.kind is remembered.Kind.WRITE]
-    stack = layers.gather(top.real, profile, policy, keywords, host, agent, allowed)
+    stack = layers.gather(top.real, profile, policy, keywords, host, agent, allowed, seed)
     if has_history:
         stack = replace(
             stack, layers=(Layer("this subcommand", Settings(history=True)), *stack.layers)
@@ -63,6 +76,7 @@ def load(
     if added:
         stack = replace(stack, layers=(*stack.layers[:-1], *added, stack.layers[-1]))
         built = build(top, stack, host)
+    environments.check(built, seed, host.home)
     notices = (*stack.notices, *unused, *special_files.notices(built, stack, host))
     return built, replace(stack, notices=notices)
 
@@ -108,7 +122,12 @@ def build(top: filesystem.Trail, stack: Stack, host: HostEnvironment) -> Policy:
         roots.refuse_planted_link(trail, exposed)
     sockets = special_files.socket_trails(values["sockets"], top.real, host.home, exposed)
     devices = special_files.device_trails(values["devices"], exposed)
-    system = host.system_roots(exposed)
+    # A temporary workspace is new, so a path is taken from where its seed would be.
+    base = os.curdir if paths.nearest(top.real, host.own_folders) else top.real
+    image = values["image"] and environments.image(
+        values["image"], os.path.abspath(base), exposed, host.home
+    )
+    system = host.kernel_roots() if image else host.system_roots(exposed)
     everything = ("/",) if profile is Profile.FULL_ACCESS else ()
     readable = everything or paths.outermost(trail.real for trail in read + write)
     writable = everything or (paths.outermost(exposed) if traits.writes else ())
@@ -130,7 +149,7 @@ def build(top: filesystem.Trail, stack: Stack, host: HostEnvironment) -> Policy:
         readable, writable = paths.common(readable, most_read), paths.common(writable, most_write)
     routes = _routes(values["credentials"], top.real, stack.ceilings, host)
     secret_names = {route.secret_env for route in values["credentials"]}
-    environment = _environment(profile, values["env"], host)
+    environment = _environment(profile, values["env"], host, has_image=bool(image))
     values |= {
         "read": tuple(r for r in readable if not special_files.exceeds_a_bound(r, ceilings)),
         "write": tuple(r for r in writable if not special_files.exceeds_a_bound(r, ceilings)),
@@ -138,6 +157,8 @@ def build(top: filesystem.Trail, stack: Stack, host: HostEnvironment) -> Policy:
         "devices": tuple(sorted({trail.real for trail in devices})),
         "unprotect": lifting.unprotected(values["unprotect"], top, host.home, stack.ceilings),
         "credentials": routes,
+        "image": image,
+        "workdir": values["workdir"] and os.path.normpath("/" + values["workdir"].lstrip("/")),
         "env": tuple(variable for variable in environment if variable[0] not in secret_names),
         "outside": strictest(traits.outside, Effect(values["outside"])),
         "local_servers": values["local_servers"] and all(c.hosts is None for c in ceilings),
@@ -230,12 +251,14 @@ def _routes(
 
 
 def _environment(
-    profile: Profile, entries: Iterable[str], host: HostEnvironment
+    profile: Profile, entries: Iterable[str], host: HostEnvironment, *, has_image: bool
 ) -> tuple[tuple[str, str], ...]:
     """Return the variables that the profile passes on from the host, with the `env` entries."""
     passed = host.environ if profile is Profile.FULL_ACCESS else defaults.PASSED_VARIABLES
+    passed = defaults.PASSED_INTO_AN_IMAGE if has_image else passed
     values = host.git_variables() | {n: host.environ[n] for n in passed if n in host.environ}
-    values.setdefault("PATH", "/usr/local/bin:/usr/bin:/bin")
+    if not has_image:
+        values.setdefault("PATH", "/usr/local/bin:/usr/bin:/bin")
     for entry in entries:
         name, assigns, value = entry.partition("=")
         if not name:

@@ -58,6 +58,7 @@ def gather(
     host: HostEnvironment,
     agent: str | None = None,
     also_writable: Sequence[str] = (),
+    seed: str | None = None,
 ) -> Stack:
     """Read the policy files, choose the profile, and sort its tables into a Stack.
 
@@ -65,7 +66,7 @@ def gather(
     `--profile`, `--policy` and other flags. The steps are:
 
     1. The files that may grant are the user's, the workspace's if it is trusted, and the one named
-       by `policy`, in that order.
+       by `policy`, in that order. A workspace that is filled from a `seed` has that folder's.
     2. The profile is `profile`, or else those files' default, or else workspace-write. Its tables,
        from the most distant parent on, become the layers. If only an untrusted file defines it, the
        default profile's tables are used instead.
@@ -83,7 +84,7 @@ def gather(
     Raise PolicyError if a file cannot be read or any profile is unsound, even one not in use.
     """
     user = file.load_if_present(f"{host.config}/policy.toml")
-    local = file.load_if_present(f"{workspace}/{defaults.WORKSPACE_POLICY}")
+    local = file.load_if_present(f"{seed or workspace}/{defaults.WORKSPACE_POLICY}")
     named = None if policy is None else file.load(os.path.abspath(policy))
     is_trusted = local is not None and _is_trusted(local, named, host)
     files = [f for f in (user, local if is_trusted else None, named) if f]
@@ -132,6 +133,12 @@ def gather(
     restrictions += (
         Layer(f.path, Settings(history=True)) for f in everything[len(files) :] if f.history
     )
+    if workdir := keys.merge([*(layer.settings for layer in layers), keywords]).workdir:
+        keywords = spelling.relative_to(keywords, workdir)
+        layers, restrictions = (
+            [Layer(x.source, spelling.relative_to(x.settings, workdir)) for x in group]
+            for group in (layers, restrictions)
+        )
     written = [(x.source, x.settings) for x in (*layers, *restrictions, *ceilings)]
     layers.append(Layer("flags", keywords))
 

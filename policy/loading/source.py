@@ -1,7 +1,7 @@
 """The arguments that a session's policy is made from, kept so that it can be made again."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -67,6 +67,9 @@ class RootSource(Source):
     agent: str | None = None
     has_history: bool = False
     """Whether the history is on unless the policy says otherwise."""
+    seed: str | None = None
+    """The canonical folder from which a temporary workspace is filled."""
+    is_fork: bool = False
 
     def load(self, parent: Policy | None) -> Loaded:
         file = None if self.policy is None else os.path.abspath(self.policy)
@@ -81,13 +84,27 @@ class RootSource(Source):
             are_flags=self.are_flags,
             agent=self.agent,
             has_history=self.has_history,
+            seed=self.seed,
         )
-        # Both must mean the same after the broker has changed its directory.
+        if self.is_temporary and (self.seed or self.is_fork or policy.image or policy.workdir):
+            policy = replace(policy, hides_dotenvs=False)
+        if self.is_temporary and policy.image:
+            self.settings = {**self.settings, "image": policy.image}
+        # These must mean the same after the broker has changed its directory.
         self.policy = file
         if not os.path.isabs(self.workspace):
             self.workspace = policy.workspace
         named = self._named_paths(keys.merge(x.settings for x in stack.layers), policy.workspace)
         return Loaded(policy, [*stack.notices, *_warnings(policy)], named)
+
+    def load_temporary(self, make: Callable[[str], str]) -> tuple["RootSource", Loaded]:
+        """Load the policy of a temporary session, and return it with the source that has its
+        workspace. `make` makes that at a place among the session's files, and returns its path.
+        """
+        loaded = (source := replace(self, workspace=make("/workspace"))).load(None)
+        if loaded.policy.image and loaded.policy.workdir:  # it is a folder of the image's
+            loaded = (source := replace(source, workspace=make(loaded.policy.workdir))).load(None)
+        return source, loaded
 
     def changed(
         self, profile: str | None, policy: Path | None, settings: Mapping[str, Any]
@@ -106,6 +123,9 @@ class ChildSource(Source):
             raise PolicyError("A child session has its parent's `image`, and cannot name another.")
         profile = None if self.profile is None else Profile(self.profile)
         written = from_keywords(self.settings)
+        if parent.workdir:
+            below = self.workspace.removeprefix(parent.anchor)
+            written = spelling.relative_to(written, parent.workdir + below)
         settings = spelling.expanded(written, self.workspace)
         policy = build.narrowed(parent, self.workspace, profile, settings, self.host)
         warnings = pitfalls.warnings([("", written)], policy.workspace, self.host.home)

@@ -15,7 +15,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from stockade.policy import keys
+from stockade.policy import keys, paths
 from stockade.policy.errors import PolicyError
 from stockade.policy.settings import Settings
 
@@ -78,6 +78,17 @@ def expanded(settings: Settings, workspace: str) -> Settings:
                 raise PolicyError(f"`{key}`: {error}") from None
             literal = [entry for entry in entries if _names_folder_called_home(entry, workspace)]
         changed[key] = (*map(with_tilde, entries), *literal)
+    return replace(settings, **changed)
+
+
+def relative_to(settings: Settings, workdir: str) -> Settings:
+    """Return the settings with each path in `workdir` written as one in the workspace."""
+    workdir = os.path.normpath(workdir)
+    changed = {
+        key: tuple("." + e[len(workdir) :] if paths.within(e, workdir) else e for e in entries)
+        for key in keys.of_kind(keys.ROOTS, keys.GLOBS)
+        if (entries := getattr(settings, key))
+    }
     return replace(settings, **changed)
 
 

@@ -59,7 +59,7 @@ def last_names(patterns: Iterable[Pattern]) -> re.Pattern[str]:
     )
 
 
-@functools.cache
+@functools.lru_cache(1 << 16)  # each temporary workspace has a base of its own
 def _compile(base: str, glob: str) -> re.Pattern[str]:
     return re.compile(_expression(base, glob) if glob else re.escape(base) + r"\Z")
 

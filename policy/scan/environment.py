@@ -125,6 +125,11 @@ class HostEnvironment(Struct, frozen=True):
         yield from self.git_sources().files_named(lambda file: self.trusted(file, writable))
         yield from (f"{self.git_folder}/ignore", f"{self.git_folder}/attributes")
 
+    def kernel_roots(self) -> list[filesystem.Trail]:
+        """Return the system roots that an image cannot replace, as they are the kernel's."""
+        entries = (entry for entry in defaults.SYSTEM_ROOTS if entry.startswith("/sys/"))
+        return list(filter(None, (self.trusted(entry, ()) for entry in entries)))
+
     def system_roots(self, writable: Sequence[str]) -> list[filesystem.Trail]:
         """Return the roots that are readable without being asked for.
 

@@ -7,10 +7,17 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
+from stockade.policy import paths
+
 EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO)
 """Errors that say nothing of the path, and so must not be read as "nothing there"."""
 _MAX_LINKS = 40  # the kernel's own limit
 _SEARCH = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
+
+MOUNT_LINKS: set[str] = set()
+"""The links that lead to this process's descriptors for sessions' overlays. Each lies where no
+command can write, and counts as the folder that it leads to, so that paths through it are
+canonical."""
 
 
 class Trail(Struct, frozen=True):
@@ -42,7 +49,10 @@ def resolve(path: str, on_disk: Callable[[str], str] = str) -> Trail:
             continue
         step = f"{here}/{name}"
         try:
-            target = os.readlink(on_disk(step))
+            if (place := on_disk(step)) in MOUNT_LINKS:
+                steps.append(here := step)
+                continue
+            target = os.readlink(place)
         except OSError as error:
             if error.errno == errno.EINVAL:
                 steps.append(step)
@@ -68,8 +78,9 @@ def canonical(path: str) -> str:
 
 def open_folder(path: str, *, create: bool = False, mode: int = 0o777) -> int:
     """Open a canonical folder one component at a time. A link swapped in on the way fails."""
-    folder = os.open("/", _SEARCH)
-    for name in filter(None, path.split("/")):
+    top = (paths.nearest(path, MOUNT_LINKS) if MOUNT_LINKS else None) or "/"
+    folder = os.open(top, _SEARCH & ~os.O_NOFOLLOW)
+    for name in filter(None, path.removeprefix(top).split("/")):
         try:
             folder_below = _enter(folder, name, create, mode)
         finally:

@@ -34,7 +34,7 @@ class Unsurveyable(PolicyError):
 
 
 def file_state(status: os.stat_result) -> FileState:
-    return (status.st_dev, status.st_ino, status.st_mtime_ns, status.st_size)
+    return (status.st_ino, status.st_mtime_ns, status.st_size)
 
 
 def scan(
@@ -120,7 +120,7 @@ class _Scanner:
         if reach:
             for path in host.credentials():
                 self._protect(path, Rule.CREDENTIAL)
-            for name in defaults.HOST_SETTINGS:
+            for name in () if policy.is_temporary else defaults.HOST_SETTINGS:
                 self._protect(f"{policy.anchor}/{name}", Rule.HOST_SETTING)
             # While commands run, a new socket may be theirs.
             earlier = (
@@ -129,10 +129,13 @@ class _Scanner:
             for path in _host_sockets() if earlier is None else earlier:
                 if paths.holder(path, self._granted) and file_types.is_socket(path):
                     self._protect(path, Rule.SOCKET)
-            layout, survey = self._protect_git(host, reach, before)
-            for path in found:
-                if covers_dotenv(policy, path, work_tree):
-                    self._protect_dotenv(path, layout, written)
+            dotenvs = [path for path in found if covers_dotenv(policy, path, work_tree)]
+            if policy.is_temporary:
+                layout = self._protect_users_git(host, with_index=bool(dotenvs))
+            else:
+                layout, survey = self._protect_git(host, reach, before)
+            for path in dotenvs:
+                self._protect_dotenv(path, layout, written)
             survey = replace(survey, indexed=frozenset(self._indexed(layout, reach.data)))
         # A secret could be put out of the search's sight with chmod, and fetched later. A running
         # command closes its own new folders for good reasons, and has to be able to open them.
@@ -212,6 +215,16 @@ class _Scanner:
         except OSError:
             return
         self._identities.append((path, status.st_ino, status.st_ctime_ns if by_change else 0))
+
+    def _protect_users_git(self, host: HostEnvironment, *, with_index: bool) -> Layout:
+        """Protect only git's settings outside the workspace, as no git on the host enters it."""
+        policy = self._policy
+        sources = host.git_sources()
+        layout = Layout(policy.anchor, policy.write, sources, self._disk, is_searched=with_index)
+        for path in layout.user_files:
+            if not paths.within(path, policy.anchor):
+                self._protect(path, Rule.GIT)
+        return layout
 
     def _protect_git(
         self, host: HostEnvironment, reach: Reach, before: Survey | None
@@ -383,7 +396,8 @@ class _Scanner:
         unlisted = search.for_globs(
             listed, policy.system, host.home, dict(policy.env).get("PATH", "")
         )
-        for top in filter(None, (policy.anchor, work_tree) if policy.has_defaults else ()):
+        hides_dotenvs = policy.has_defaults and policy.hides_dotenvs
+        for top in filter(None, (policy.anchor, work_tree) if hides_dotenvs else ()):
             search.for_dotenvs(top)
         self._unlistable += search.unlistable
         return sorted(search.found), unlisted

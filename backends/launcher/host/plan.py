@@ -18,11 +18,10 @@ from stockade.policy.defaults import DEVICES
 
 
 def shadows(confinement: Confinement) -> dict[str, str]:
-    """Map /tmp and /dev/shm to the private folders that replace them, unless the host's are
+    """Map /tmp and the like to the private folders that replace them, unless the host's are
     granted.
     """
-    private = confinement.private
-    found = {"/tmp": private.tmp, "/dev/shm": private.shm} if private else {}
+    found = confinement.private.shadows if confinement.private else {}
     granted = (*confinement.readable, *confinement.writable)
     return {path: source for path, source in found.items() if path not in granted}
 
@@ -88,9 +87,13 @@ def landlock_rules(confinement: Confinement) -> dict[str, int]:
     for path in filter(table.__contains__, confinement.writable):
         rules[path] = ruleset.WRITE | (ruleset.DEVICE if paths.within(path, "/dev") else 0)
     # The session's commands can reach each other's sockets in its own folders, unless that right
-    # would pass down to a root that is mounted there.
-    for path in own_folders(confinement):
-        holds_root = any(root != path and paths.within(root, path) for root in table)
+    # would pass down to a root of the host's that is mounted there.
+    own, sources = own_folders(confinement), dict(confinement.sources)
+    session = [os.path.dirname(confinement.private.shm)] if confinement.private.var_tmp else []
+    mine = {*sources, *(root for root in table if paths.nearest(root, session))}
+    hosts = [root for root in table if root not in mine and not paths.within(root, "/sys")]
+    for path in (*own, *mine.intersection(confinement.writable)):
+        holds_root = any(root != path and paths.within(root, path) for root in hosts)
         rules[path] = ruleset.WRITE | (0 if holds_root else ruleset.RESOLVE_UNIX)
     return rules
 

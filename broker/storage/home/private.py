@@ -15,10 +15,11 @@ from stockade.broker.storage.home import agent_settings, logins, record
 from stockade.broker.storage.home.claims import Claim
 from stockade.broker.storage.home.plan import HomePlan, plan
 from stockade.broker.storage.session_folders import SessionFolders
-from stockade.policy import paths
+from stockade.policy import defaults, paths
 from stockade.policy.access import Widening
 from stockade.policy.model import Policy
 from stockade.policy.private_folders import PrivateFolders
+from stockade.policy.relocation import Relocation
 from stockade.policy.scan import filesystem
 from stockade.policy.scan.tools import settings
 from stockade.policy.scan.tools.settings import ToolSettings
@@ -39,6 +40,7 @@ class Homes:
         self._session, self.host = session, session.host
         self._has_stand_ins = sys.platform == "linux" and backend in _WITH_STAND_INS
         self._policy: Policy | None = None
+        self._relocation = session.relocation
         self._tools, self._settings = ToolSettings(), ""
         self._usual: tuple[Claim, PrivateFolders] | None = None
         self._needed: tuple[str, ...] = ()
@@ -48,6 +50,11 @@ class Homes:
         self._troubles: dict[str, None] = {}
         self._told: set[str] = set()
         self._told_before: list[str] | None = None
+
+    @property
+    def relocation(self) -> Relocation | None:
+        """Where commands find the session's files, if not at the host's paths."""
+        return self._session.relocation
 
     def news(self, failure: str) -> list[str]:
         """Return the lines that say what the home lacks, each once in a session.
@@ -158,9 +165,14 @@ class Homes:
                 self._logins.synchronise()
 
     def _follow(self, policy: Policy) -> None:
-        if policy is not self._policy:
+        if policy is not self._policy or self._session.relocation is not self._relocation:
             self.close()
-            self._tools = settings.collect(self.host, policy, has_stores=self._has_stand_ins)
+            self._relocation = relocation = self._session.relocation
+            if relocation and relocation.has_image and policy.is_temporary:
+                self._tools = ToolSettings()  # the image has tools and settings of its own
+            else:
+                has_stores = self._has_stand_ins and not policy.image
+                self._tools = settings.collect(self.host, policy, has_stores=has_stores)
             self._policy, self._settings = policy, self._new_settings()
 
     def _new_settings(self) -> str:
@@ -193,12 +205,17 @@ class Homes:
         os.makedirs(own, mode=0o700, exist_ok=True)
         if not os.path.exists(shim := f"{own}/{folders.NODE_SHIM}"):
             shutil.copyfile(folders.NODE_SHIM_SOURCE, shim)
-        home, variables, stand_ins = f"{claim.root}/home", dict(self._tools.variables), {}
+        home, stand_ins, relocation = f"{claim.root}/home", {}, self._relocation
+        variables = dict(self._session.variables) | dict(self._tools.variables)
+        owns_image = relocation is not None and relocation.has_image and not relocation.is_shared
+        writes_image = owns_image and bool(policy.write)
         granted = {*policy.read, *policy.lifted, *widening.read, *widening.write}
         writable = {*policy.write, *widening.write}
         if paths.nearest(f"{self.host.home}/.cache", writable):
             variables["XDG_CACHE_HOME"] = f"{home}/.cache"
         seen_home = self.host.home if paths.nearest(self.host.home, writable) else home
+        if writes_image and policy.is_temporary:
+            seen_home = defaults.image_home(policy.root)
         variables["HOME"] = seen_home
         for seen, name in self._tools.stores.items():
             if _may_stand_in(seen, policy, granted, writable):
@@ -227,6 +244,9 @@ class Homes:
             stand_ins=tuple(stand_ins.items()),
             pinned=claim.pinned,
             variables=tuple(variables.items()),
+            var_tmp="" if paths.nearest("/var/tmp", granted) else self._session.var_tmp,
+            relocation=relocation,
+            writes_image=writes_image,
         )
 
 

@@ -65,7 +65,10 @@ class Layout:
         sources: config.Sources,
         disk: Disk,
         others: Sequence[str] = (),
+        *,
+        is_searched: bool = True,
     ) -> None:
+        """Unless `is_searched`, only `user_files` are found, and no repository."""
         self._writable, self._sources, self._disk = writable, sources, disk
         self._indexes: list[tuple[str, Index]] = []
         self.repositories: dict[str, Repository] = {}
@@ -79,8 +82,10 @@ class Layout:
             self._user_hooks += self._read_config(os.path.join(workspace, path), self.user_files)
         # These hold for a repository that a command has yet to make.
         self.user_files += self._hook_paths(self._user_hooks, workspace)
-        self.tops = list(work_trees_around(workspace, sources.home, disk))
+        self.tops = list(work_trees_around(workspace, sources.home, disk)) if is_searched else []
         """All of these count, or `git init` in a subfolder would lift the protection around it."""
+        if not is_searched:
+            return
         self._add_work_trees([*self.tops, *others])
 
         # Git takes the workspace itself for a git folder if it looks like one and `.git` does not.

@@ -52,6 +52,8 @@ class Reach(Struct, frozen=True):
 def reach_of(policy: Policy, home: str, disk: Disk) -> Reach:
     """Return what the session with this policy is lent, as the disk is now."""
     parent = reach_of(policy.parent, home, disk) if policy.parent else None
+    if policy.is_temporary:  # it has nothing to do with any repository of the host's
+        return Reach(policy, parent)
     top = next(layout.work_trees_around(policy.workspace, home, disk), None)
     nothing = Reach(policy, parent, top)
     data = layout.vouched_data(top) if top else None
@@ -71,11 +73,8 @@ def reach_of(policy: Policy, home: str, disk: Disk) -> Reach:
 def _belongs_with(top: str, policy: Policy) -> bool:
     """Whether the repository at `top` is the workspace's own, and does not just lie above it.
 
-    Anyone can make a `.git` in a shared folder such as /tmp. A temporary workspace lies in
-    Stockade's own folder, and has nothing to do with a repository around that.
+    Anyone can make a `.git` in a shared folder such as /tmp.
     """
-    if paths.nearest(policy.anchor, policy.own) and not paths.within(top, policy.anchor):
-        return False
     try:
         owners = (os.getuid(), os.stat(policy.workspace).st_uid)
         is_shared = os.stat(top).st_mode & stat.S_ISVTX

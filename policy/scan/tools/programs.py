@@ -11,6 +11,7 @@ import functools
 import os
 import re
 import stat
+import time
 from collections.abc import Iterator, Sequence
 
 from stockade.policy import defaults, paths
@@ -31,6 +32,11 @@ _ALTERNATIVES = "/etc/alternatives"
 """Where Debian's links in /usr/bin lead, and are sent on to a version that may lie anywhere."""
 _WINDOWS = r"/mnt/[a-z]/"
 """The Windows drives of WSL, which are slow to list, and whose programs cannot run in a sandbox."""
+_TICK_NS = 3 * 10**9
+"""A folder that changed longer ago than this cannot change again and keep its ctime."""
+
+_Entries = list[tuple[str, str | None]]
+_listed: dict[tuple[str, bool], tuple[tuple[int, ...], _Entries]] = {}
 
 
 def roots(
@@ -120,23 +126,12 @@ class _Search:
                     self._add(f"{prefix}/{part}")
 
     def add_programs(self, folder: str, has_shims: bool) -> None:
-        for entry in _scan(folder):
-            try:
-                target = os.readlink(entry.path) if entry.is_symlink() else None
-            except OSError:
-                continue  # it was removed meanwhile
+        for path, target in _entries(folder, has_shims):
             if target is None:
-                for path in self._named_by(entry.path) if has_shims else ():
-                    self._add_program(path, _MOST_SHIMS)
-            elif has_shims or not self._seems_known(folder, target):
-                self._add_program(entry.path, _MOST_SHIMS)
-
-    def _seems_known(self, folder: str, target: str) -> bool:
-        """Whether a link's text stays in the roots. A package manager makes thousands of links, and
-        resolving each would slow every start."""
-        if "/" not in target or target.startswith(("/usr/", "/etc/", "/nix/")):
-            return True
-        return self.has(os.path.normpath(os.path.join(folder, target)))
+                for named in self._named_by(path):
+                    self._add_program(named, _MOST_SHIMS)
+            elif has_shims or not self.has(target):
+                self._add_program(path, _MOST_SHIMS)
 
     def _add_program(self, path: str, shims_left: int) -> None:
         if path in self._seen:
@@ -194,6 +189,34 @@ def _scan(folder: str) -> list[os.DirEntry[str]]:
         if error.errno in filesystem.EXHAUSTED:
             raise
         return []
+
+
+def _entries(folder: str, is_whole: bool) -> _Entries:
+    """Return the path of each entry, with the path in its text if it is a link.
+
+    Unless `is_whole`, this leaves out all but the links that seem to lead out of the system's
+    folders. A package manager makes thousands of others, and resolving each would slow every start.
+    A link's text never changes, so the list is true for as long as the folder has the same ctime.
+    """
+    try:
+        status = os.stat(folder)
+    except OSError:
+        return []
+    state = status.st_dev, status.st_ino, status.st_ctime_ns, os.geteuid()
+    if (known := _listed.get((folder, is_whole))) and known[0] == state:
+        return known[1]
+    is_settled, found = time.time_ns() - status.st_ctime_ns > _TICK_NS, _Entries()
+    for entry in _scan(folder):
+        try:
+            text = os.readlink(entry.path) if entry.is_symlink() else None
+        except OSError:  # it was removed meanwhile
+            is_settled = False
+            continue
+        if is_whole or (text and "/" in text and not text.startswith(("/usr/", "/etc/", "/nix/"))):
+            found.append((entry.path, text and os.path.normpath(os.path.join(folder, text))))
+    if is_settled:
+        _listed[folder, is_whole] = state, found
+    return found
 
 
 def _is_program(path: str) -> bool:
