@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from stockade.backends.call import Call
 from stockade.backends.launcher.mediator.caller import Tracee
+from stockade.backends.launcher.mediator.copy_up import FolderCopier
 from stockade.backends.launcher.mediator.git_files import GitFiles
 from stockade.backends.launcher.mediator.looking import Looker
 from stockade.backends.launcher.mediator.lookup import Lookup
@@ -49,7 +50,8 @@ class FileMediator:
         self._lookup, self._git = lookup, git = Lookup(plan.stand_ins), GitFiles(roots, broker)
         self._looker = looker = Looker(lookup, roots, plan)
         self._opener = Opener(lookup, looker, roots, git, self._blocking, plan)
-        self._namer = Namer(lookup, looker, roots, git, plan.is_root)
+        copier = FolderCopier(lookup, roots, self._lock)
+        self._namer = Namer(lookup, looker, roots, git, copier, self._blocking, plan.is_root)
         self._handlers: dict[str, Handler] = {
             **{name: functools.partial(looker.look, name) for name in LOOKUPS},
             **_for_names(self._opener, self._namer),

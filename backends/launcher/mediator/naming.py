@@ -8,11 +8,13 @@ import stat
 
 from stockade.backends.call import Call
 from stockade.backends.launcher.mediator.caller import Tracee, failure
+from stockade.backends.launcher.mediator.copy_up import FolderCopier, share_an_overlay
 from stockade.backends.launcher.mediator.git_files import GitFiles
 from stockade.backends.launcher.mediator.looking import Looker
 from stockade.backends.launcher.mediator.lookup import Lookup
 from stockade.backends.launcher.mediator.metadata import SET_ID
 from stockade.backends.launcher.mediator.roots import GitKind, Roots
+from stockade.backends.launcher.mediator.waiting import BlockingCalls, become_uninterruptible
 from stockade.backends.launcher.syscalls import AT_EMPTY_PATH, call
 
 AT_REMOVEDIR, _AT_SYMLINK_FOLLOW = 0x200, 0x400
@@ -29,6 +31,10 @@ class DirEntry:
 
     def __init__(self, lookup: Lookup, caller: Tracee, folder: int, name: bytes) -> None:
         self.folder, self.name = lookup.parent(caller, folder, name)
+        self.locate(lookup)
+
+    def locate(self, lookup: Lookup) -> None:
+        """Set `path` to where the entry is now."""
         self.path = lookup.path_of(self.folder).rstrip(b"/") + b"/" + self.name.rstrip(b"/")
 
     def exists(self) -> bool:
@@ -39,8 +45,16 @@ class Namer:
     """A reserved name is never made, and neither is a link or a folder that could hold one."""
 
     def __init__(
-        self, lookup: Lookup, looker: Looker, roots: Roots, git: GitFiles, is_root: bool
+        self,
+        lookup: Lookup,
+        looker: Looker,
+        roots: Roots,
+        git: GitFiles,
+        copier: FolderCopier,
+        blocking: BlockingCalls,
+        is_root: bool,
     ) -> None:
+        self._copier, self._blocking = copier, blocking
         self._mode_bits = 0xFFFF & ~(SET_ID if is_root else 0)
         self._lookup, self._looker, self._roots, self._git = lookup, looker, roots, git
 
@@ -157,12 +171,41 @@ class Namer:
 
     def rename(
         self, caller: Tracee, folder: int, address: int, to_folder: int, to: int, flags: int
-    ) -> int:
-        roots, git = self._roots, self._roots.git
+    ) -> int | None:
         source = self._entry(caller, folder, address, Call.REMOVE)
         target = self._entry(caller, to_folder, to)
         if flags & _WHITEOUT:
             raise failure(errno.EPERM)
+        if self._rename(caller, source, target, flags) == 0:
+            return 0
+        if not share_an_overlay(source.folder, target.folder):
+            raise failure(errno.EXDEV)
+        if not flags & _EXCHANGE and _size(target.path):
+            raise failure(errno.ENOTEMPTY)
+        self._blocking.start(caller, lambda: self._rename_lower(caller, source, target, flags))
+        return None
+
+    def _rename_lower(self, caller: Tracee, source: DirEntry, target: DirEntry, flags: int) -> int:
+        """Rename a folder of an overlay's lower layer, while other trapped calls go on."""
+        become_uninterruptible()
+        caller = Tracee(caller.traps, caller.identity, caller.thread)  # with handles of its own
+        try:
+            for entry in (source, target)[: 2 if flags & _EXCHANGE else 1]:
+                self._copier.copy_up(caller, entry.folder, entry.name.rstrip(b"/"))
+        except OSError:
+            return -errno.EXDEV
+        with self._copier.lock:
+            try:
+                source.locate(self._lookup)
+                target.locate(self._lookup)
+                return self._rename(caller, source, target, flags)
+            finally:
+                self._roots.reports.call_is_over()
+                caller.finish(None)
+
+    def _rename(self, caller: Tracee, source: DirEntry, target: DirEntry, flags: int) -> int:
+        """Judge a rename and make it. Return -EXDEV if it is the kernel that answers so."""
+        roots, git = self._roots, self._roots.git
         self._check_removal(source)
         if source.path == target.path and not flags and source.exists():
             return 0
@@ -188,7 +231,12 @@ class Namer:
         roots.note_written(target.path)
         if git.guards(target.path) and not git.guards(source.path):
             return self._bring_in(caller, source, target, flags)
-        return call("renameat2", source.folder, source.name, target.folder, target.name, flags)
+        try:
+            return call("renameat2", source.folder, source.name, target.folder, target.name, flags)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            return -errno.EXDEV
 
     def _bring_in(self, caller: Tracee, source: DirEntry, target: DirEntry, flags: int) -> int:
         """Move a file in from where git's patterns do not apply. A folder might hold a `.git`.
