@@ -12,7 +12,7 @@ import stockade
 
 pytest.register_assert_rewrite("support")
 
-from support.backends import BACKENDS, lacks  # noqa: E402
+from support.backends import AS_ROOT, BACKENDS, lacks  # noqa: E402
 from support.scratch import make_scratch  # noqa: E402
 from support.subjects import Confined, Unconfined  # noqa: E402
 
@@ -21,6 +21,7 @@ _OF_LINUX = [
     *("*/test_*linux*", "*/backends/*landlock*", "*/backends/*docker*"),
     *("*/test_discovery.py", "*/guard/test_guard.py", "*/test_letter_case.py"),
     "*/test_lifecycle.py",
+    "*/environments/test_images*",
 ]
 # The caller's variables that would come along into a sandbox, or give a notice.
 _OF_TOOLS = (
@@ -65,7 +66,8 @@ def pytest_collection_modifyitems(config, items):
 
 def _backend_of(item):
     params = item.callspec.params if hasattr(item, "callspec") else {}
-    return params.get("backend") or params.get("subject")
+    name = params.get("backend") or params.get("subject")
+    return AS_ROOT.get(name, name) if isinstance(name, str) else name
 
 
 def _does_not_apply(item):
@@ -97,9 +99,11 @@ def backend(request):
     return request.param
 
 
-@pytest.fixture(params=["control", *BACKENDS])
+@pytest.fixture(params=["control", *BACKENDS, *AS_ROOT])
 def subject(request, scratch):
-    """Each backend in turn, and no sandbox at all, where the same escape has to work."""
+    """Each backend, `linux` with `root`, and no sandbox, where the same escape has to work."""
+    if request.param in AS_ROOT:
+        return Confined(scratch, AS_ROOT[request.param], root=True)
     return Unconfined(scratch) if request.param == "control" else Confined(scratch, request.param)
 
 

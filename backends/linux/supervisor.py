@@ -39,7 +39,10 @@ def _supervise(
     assert isinstance(plan, NamespacePlan)
     with Step.NAMESPACES:
         syscalls.call("unshare", _NEW_MOUNTS | _NEW_IPC | _NEW_PIDS)
-        (built, report), rack = os.pipe(), mounts.new_rack()
+    with Step.MOUNTS:
+        rack = mounts.new_rack()
+    with Step.NAMESPACES:
+        built, report = os.pipe()
         pid = session_process.fork(lambda: _become_launcher(plan, rack, commands, report), commands)
     try:
         commands.close()

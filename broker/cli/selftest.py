@@ -36,7 +36,8 @@ from stockade.policy.escaping import printable
     metavar="N",
     help="How often each race is tried. Lower it on a very slow machine.",
 )
-def command(named: tuple[str, ...], as_json: bool, race_tries: int) -> int:
+@click.option("--root", is_flag=True, help="Try the checks with commands that are root.")
+def command(named: tuple[str, ...], as_json: bool, race_tries: int, root: bool) -> int:
     """Prove what this machine enforces, by trying.
 
     It tries forbidden and ordinary things on scratch files, listeners and processes of its own.
@@ -46,7 +47,7 @@ def command(named: tuple[str, ...], as_json: bool, race_tries: int) -> int:
 
     async def prove_all() -> None:
         for name in dict.fromkeys(named or registry.names()):
-            reports.append(await _with_progress(name, race_tries))
+            reports.append(await _with_progress(name, race_tries, root))
 
     heeded = not_ignored(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) or [signal.SIGTERM]
     if number := trio.run(until_signalled, prove_all, *heeded):
@@ -62,7 +63,7 @@ def command(named: tuple[str, ...], as_json: bool, race_tries: int) -> int:
     return 0 if passed else 1
 
 
-async def _with_progress(name: str, race_tries: int) -> Report:
+async def _with_progress(name: str, race_tries: int, root: bool) -> Report:
     console = Console(stderr=True)
     if not console.is_terminal:
         click.echo(f"Trying {len(CHECKS)} checks on {printable(name)}", err=True)
@@ -71,7 +72,9 @@ async def _with_progress(name: str, race_tries: int) -> Report:
         *columns, console=console, transient=True, disable=not console.is_terminal
     ) as bar:
         task = bar.add_task(escape(printable(name)), total=len(CHECKS))
-        return await prove(name, on_outcome=lambda _: bar.advance(task), race_tries=race_tries)
+        return await prove(
+            name, on_outcome=lambda _: bar.advance(task), race_tries=race_tries, root=root
+        )
 
 
 def _cell(outcome: Outcome | None) -> Text:

@@ -84,10 +84,11 @@ async def prove(
     checks: Sequence[Check] = CHECKS,
     on_outcome: Callable[[Outcome], object] = lambda outcome: None,
     race_tries: int = RACE_TRIES,
+    root: bool = False,
 ) -> Report:
-    """Try the checks on a backend, or on the one that `auto` takes."""
+    """Try the checks on a backend, or on the one that `auto` takes. `root` is the policy's key."""
     async with prepared(checks) as fixtures, contextlib.AsyncExitStack() as stack:
-        trial = _Trial(fixtures, backend, stack)
+        trial = _Trial(fixtures, backend, root, stack)
         first = await trial.begin()
         if not first.ok:
             return Report(backend, False, _account(first))
@@ -113,7 +114,10 @@ class _Trial:
 
     _session: Session
 
-    def __init__(self, fixtures: Fixtures, backend: str, stack: contextlib.AsyncExitStack) -> None:
+    def __init__(
+        self, fixtures: Fixtures, backend: str, root: bool, stack: contextlib.AsyncExitStack
+    ) -> None:
+        self._mode = {"root": True} if root else {}
         self._fixtures, self.backend, self._stack = fixtures, backend, stack
         self._wide: Session | None = None
 
@@ -126,7 +130,7 @@ class _Trial:
         self, tree: ScratchTree, settings: dict[str, Any], profile: str = "workspace-write"
     ) -> tuple[Session, Result]:
         host = self._fixtures.host()
-        source = RootSource(host, str(tree.work), profile, settings, None, False)
+        source = RootSource(host, str(tree.work), profile, settings | self._mode, None, False)
         session = await self._stack.enter_async_context(open_from(source, self.backend))
         return session, await session.run(["/bin/sh", "-c", "exit 0"], timeout=PATIENCE)
 

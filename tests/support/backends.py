@@ -14,6 +14,8 @@ _HERE = ["linux", "linux-landlock", *(["docker"] if "DOCKER_HOST" in os.environ 
 if sys.platform == "darwin":
     _HERE = ["seatbelt"]
 BACKENDS = os.environ.get("STOCKADE_TEST_BACKENDS", "").split() or _HERE
+AS_ROOT = {"linux-root": "linux"} if "linux" in BACKENDS else {}
+"""The names of the runs with `root = true`, each with its backend."""
 
 
 def lacks(backend: str, protection: str) -> bool:

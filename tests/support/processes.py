@@ -22,8 +22,9 @@ STOCKADE = str(Path(sys.executable).with_name("stockade"))
 _EMBEDDED_BROKER = """
 import sys, stockade, trio
 
-async def main(backend, *command):
-    async with stockade.open_session(".", backend=backend) as session:
+async def main(backend, mode, *command):
+    settings = {"root": True} if mode == "--root" else {}
+    async with stockade.open_session(".", backend=backend, **settings) as session:
         result = await session.run(list(command))
     print(result.stdout, result.stderr, result.message)
 
@@ -36,9 +37,9 @@ def through_cli(backend: str, command: list[str], *options: str) -> list[str]:
     return [STOCKADE, "run", "--backend", backend, *options, "--", *command]
 
 
-def through_library(backend: str, command: list[str]) -> list[str]:
+def through_library(backend: str, command: list[str], mode: str = "") -> list[str]:
     """`command` under a program that embeds the broker and prints the output at the end."""
-    return [sys.executable, "-I", "-c", _EMBEDDED_BROKER, backend, *command]
+    return [sys.executable, "-I", "-c", _EMBEDDED_BROKER, backend, mode, *command]
 
 
 def python(source: str) -> str:

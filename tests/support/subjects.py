@@ -25,9 +25,11 @@ _STARTED = "the attempt has started"
 class Confined:
     scratch: Scratch
     backend: str
+    root: bool = False
 
     @contextlib.asynccontextmanager
     async def shell(self, **settings) -> AsyncIterator[Shell]:
+        settings |= {"root": True} if self.root else {}
         async with stockade.open_session(
             self.scratch.workspace, backend=self.backend, **settings
         ) as session:
@@ -45,7 +47,7 @@ class Confined:
     def broker(self, script: str, interface: str = "cli") -> list[str]:
         """The command for a broker in a process of its own, which runs `script`."""
         through = {"cli": through_cli, "library": through_library}[interface]
-        return through(self.backend, self.scratch.bash(script))
+        return through(self.backend, self.scratch.bash(script), *["--root"] * self.root)
 
     def expect(self, breached: object, output: str = "") -> None:
         assert not breached, f"the sandbox was breached\n{output}"
