@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from stockade.backends.interface import Unavailable
 from stockade.broker.shortening import byte_size, largest, leading, shortened, shortened_together
@@ -138,7 +138,7 @@ class HistoryError(ValueError):
     """The history is off or cannot be used, or has no such change. The message names the cause."""
 
 
-class Result(Struct):
+class Result(Struct, dict=True):
     """The outcome of an action. Fields that another kind of action adds are None."""
 
     status: Status
@@ -184,6 +184,23 @@ class Result(Struct):
     def ok(self) -> bool:
         return self.status is Status.OK
 
+    @property
+    def stdout_bytes(self) -> bytes:
+        """The bytes that `stdout` was decoded from. They are not in the JSON form."""
+        return _bytes_of(self, "stdout")
+
+    @property
+    def stderr_bytes(self) -> bytes:
+        """The bytes that `stderr` was decoded from. They are not in the JSON form."""
+        return _bytes_of(self, "stderr")
+
+    def __copy__(self) -> "Result":
+        vars(copy := replace(self)).update(vars(self))
+        return copy
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), astuple(self), vars(self) or None
+
     def for_model(self, limit: int = 20_000) -> str:
         """Return the result as text of at most `limit` characters, whatever its status.
 
@@ -199,6 +216,17 @@ class Result(Struct):
         """Plain values, ready for `json.dumps`."""
         plain: dict[str, Any] = msgspec.to_builtins(self)
         return plain
+
+
+def keep_bytes(result: Result, stream: str, data: bytes) -> None:
+    """Keep the bytes of a stream whose text has lost some. Any other text can be encoded again."""
+    vars(result)[f"_{stream}_source"] = getattr(result, stream), data
+
+
+def _bytes_of(result: Result, stream: str) -> bytes:
+    text: str = getattr(result, stream)
+    decoded, data = vars(result).get(f"_{stream}_source", ("", b""))
+    return bytes(data) if decoded == text else text.encode(errors="replace")
 
 
 class Stop(Struct, frozen=True):

@@ -103,7 +103,8 @@ def _launch(plan: MediatorPlan, broker: _socket.socket, mediator: _socket.socket
 
 class _MediatedLauncher(Launcher):
     def _conclude(self) -> None:
-        os.kill(serving.LauncherRequest.CONCLUDE, 0)
+        requests = serving.LauncherRequest
+        os.kill(requests.CONCLUDE_FILES if self._has_survivors else requests.CONCLUDE, 0)
 
     def _forget(self) -> None:
         os.kill(serving.LauncherRequest.FORGET, 0)

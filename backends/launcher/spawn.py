@@ -11,25 +11,39 @@ from stockade.backends.launcher.protocol import Run
 from stockade.backends.launcher.syscalls import close_all_but, libc
 
 _PID = struct.Struct("i")
+_IN_CHDIR = 1  # follows the errno that a child reports, if it is not from `exec`
 _THROUGH_SHELL = (b"/bin/sh", b"-c", b'exec "$0" "$@"')  # for a script with no `#!`
 _SET_SIGNAL_MASK, _SET_SESSION = 0x08, 0x80  # in glibc and in musl
 _Opaque = ctypes.c_long * 128  # more than either library needs for a spawn's settings
 
 
-def spawn(run: Run, base: dict[bytes, bytes]) -> int:
-    """Start the program and return its pid, or raise OSError. `base` is the sandbox's variables."""
+class BadFolder(OSError):
+    """The working folder could not be entered."""
+
+
+def spawn(run: Run, base: dict[bytes, bytes], umask: int | None = None) -> int:
+    """Start the program and return its pid, or raise OSError. `base` is the sandbox's variables.
+
+    Pass `umask` while a mediator thread acts for other processes. It changes this process's umask
+    and working folder as it goes, so the child must then set its own.
+    """
+    if umask is None:
+        try:
+            os.chdir(run.cwd)
+        except OSError as error:
+            raise BadFolder(error.errno, error.strerror) from None
     variables = base | run.env
     os.putenv(b"PATH", variables.get(b"PATH", b"/usr/bin:/bin"))  # where the C library searches
     stdin = 0 if run.stdin is None else run.stdin  # the launcher's own is /dev/null
     if not run.argv[0]:
         raise OSError(errno.ENOENT, os.strerror(errno.ENOENT))
-    if run.terminal:
-        return _fork_onto(stdin, run.argv, variables, run.stops)
     environment = [b"%s=%s" % each for each in variables.items()]
     has_bad_name = any(not name or b"=" in name for name in variables)
     if has_bad_name or b"\0" in b"".join((*run.argv, *environment)):
         raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
     streams = stdin, run.stdout, run.stderr
+    if run.terminal or umask is not None:
+        return _fork(run, environment, streams, umask)
     try:
         return _posix_spawn(run.argv, environment, streams)
     except OSError as error:
@@ -59,26 +73,34 @@ def _posix_spawn(argv: list[bytes], environment: list[bytes], streams: tuple[int
     return pid.value
 
 
-def _fork_onto(
-    terminal: int, argv: list[bytes], variables: dict[bytes, bytes], stops: int | None
-) -> int:
-    """Start the program with a controlling terminal.
+def _fork(run: Run, environment: list[bytes], streams: tuple[int, ...], umask: int | None) -> int:
+    """Start the program with what `posix_spawn` cannot give: a controlling terminal, or a umask.
 
-    `posix_spawn` could acquire one only by opening it, which Landlock may forbid. The C library's
+    It could acquire a terminal only by opening it, which Landlock may forbid. The C library's
     `execvpe` searches PATH exactly as `posix_spawnp` does, and Python's does not.
     """
+    argv, stops = run.argv, run.stops
     failures, report = os.pipe()
     with open(failures, "rb", buffering=0) as source, open(report, "wb", buffering=0) as sink:
         if not (pid := os.fork()):
             try:
                 signal.pthread_sigmask(signal.SIG_SETMASK, [])
-                os.login_tty(terminal)
+                if run.terminal:
+                    os.login_tty(streams[0])
+                else:
+                    os.setsid()
+                    for number, descriptor in enumerate(streams):
+                        os.dup2(descriptor, number)
                 if stops is not None:
                     _fork_as_job(stops)
                     sink.write(_PID.pack(os.getpid()))
-                environment = _vector([b"%s=%s" % each for each in variables.items()])
+                if umask is not None:
+                    os.umask(umask)
+                    if libc.chdir(run.cwd):
+                        sink.write(bytes([ctypes.get_errno(), _IN_CHDIR]))
+                        os._exit(126)
                 for words in (argv, [*_THROUGH_SHELL, *argv]):
-                    libc.execvpe(words[0], _vector(words), environment)
+                    libc.execvpe(words[0], _vector(words), _vector(environment))
                     if (error := ctypes.get_errno()) != errno.ENOEXEC:
                         break
                 sink.write(bytes([error]))
@@ -89,11 +111,12 @@ def _fork_onto(
         if stops is not None and not job:
             os.waitpid(pid, 0)
             raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
-        if failure := source.read(1):
+        if failure := source.read(2):
             os.waitpid(pid, 0)
             if job:
                 os.waitpid(_PID.unpack(job)[0], 0)
-            raise OSError(failure[0], os.strerror(failure[0]))
+            kind = BadFolder if _IN_CHDIR in failure[1:] else OSError
+            raise kind(failure[0], os.strerror(failure[0]))
     return _PID.unpack(job)[0] if job else pid
 
 

@@ -3,7 +3,7 @@
 from collections import deque
 
 from stockade.broker.events import Stream
-from stockade.broker.result import Result
+from stockade.broker.result import Result, keep_bytes
 
 
 class Capture:
@@ -54,8 +54,10 @@ class Output:
 
     def put_into(self, result: Result) -> None:
         for stream, capture in self._streams.items():
-            text, is_lossy = decode(capture.content())
+            text, is_lossy = decode(data := capture.content())
             setattr(result, stream, text)
+            if is_lossy:
+                keep_bytes(result, stream, data)
             result.lossy |= is_lossy
             result.truncated += capture.dropped
 

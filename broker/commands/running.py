@@ -5,88 +5,68 @@
 
 However the block is left, the command's processes are dead, its connections are closed, the guard
 has checked the workspace after it, and its sandbox is back in the pool or destroyed.
+Under `keep_processes`, a Keeper takes over the processes that outlive its first, and the sandbox.
 """
 
 import contextlib
 import functools
-import os
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING
 
 import trio
-from msgspec import Struct, field
-from msgspec.structs import replace
 
-from stockade.backends.interface import Trace, Unavailable
+from stockade.backends.interface import Exit, SandboxLost
 from stockade.broker.authorization.authorizer import ActionRecord
 from stockade.broker.commands import exit_status
 from stockade.broker.commands.capture import Output
 from stockade.broker.commands.git_arbiter import GitArbiter
+from stockade.broker.commands.guarded import (
+    GRANT_LAPSED,
+    NARROWED,
+    CommandServices,
+    GuardedSandbox,
+    Permit,
+)
 from stockade.broker.commands.launch import Launch
 from stockade.broker.commands.live_denials import Attempt, LiveDenials
-from stockade.broker.commands.pool import Pool
+from stockade.broker.commands.pipes import Pipes
+from stockade.broker.commands.pool import PooledSandbox
 from stockade.broker.commands.process import Process, Stdio, timed_out
-from stockade.broker.commands.watchdog import Meter, Watchdog
-from stockade.broker.events import Event, EventKind, Events, Stream
-from stockade.broker.guard.guard import Guard
-from stockade.broker.guard.writer import Writer
+from stockade.broker.commands.watchdog import Meter
+from stockade.broker.events import Event, EventKind, Stream
 from stockade.broker.lifecycle import Begin
 from stockade.broker.network.connections import Observer
 from stockade.broker.result import Denial, Result, Status, Stop, Usage
-from stockade.broker.storage.git_excludes import GitExcludes
-from stockade.broker.storage.placeholders import Placeholders
 from stockade.policy import limits
 from stockade.policy.access import Widening
 from stockade.policy.actions import Run
-from stockade.policy.confinement import Confinement, compile_policy
+from stockade.policy.confinement import Confinement
 from stockade.policy.grants import Grant, Scope
-from stockade.policy.needs import Need
-from stockade.policy.profiles import Effect
-from stockade.policy.scan.environment import HostEnvironment
 from stockade.policy.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from stockade.broker.commands.denials import Reporter
+    from stockade.broker.commands.keeper import Keeper
 
 Attendant = Callable[["RunningCommand"], Awaitable[None]]
 """Runs beside a job or a shell from when it starts, and is cancelled when it ends."""
 
-GRANT_LAPSED = Stop(
-    Status.CANCELLED,
-    "grant_lapsed",
-    "The command was ended, as an approval that it used has lapsed.",
+LEFT_RUNNING = (
+    "Background processes were still running when the command exited, and were ended; "
+    "to keep one, start it as a job, or set `keep_processes`."
 )
-_NARROWED = Stop(
-    Status.CANCELLED,
-    "policy_narrowed",
-    "The command was ended, as the policy no longer allows all that it had.",
+_ENDED_WITH_APPROVALS = (
+    "Background processes were ended when the command exited, as they would have kept what was "
+    "approved for it alone; to keep one, start it as a job, or without `read`, `write` and `hosts`."
+)
+_ENDED_WITH_SHELL = "Background processes were ended with the shell."
+_APART = (
+    "Processes that earlier commands left are still running, but this command could not see or "
+    "signal them, as the policy or a root has changed since they started."
 )
 
 
-class Permit(Struct, frozen=True):
-    """The needs that were allowed for a command or a shell's line, and the grants that it took."""
-
-    needs: Sequence[Need]
-    grants: Sequence[Grant]
-
-
-class CommandServices(Struct, frozen=True):
-    """What all of a session's commands share."""
-
-    guard: Guard
-    pool: Pool
-    watchdog: Watchdog
-    events: Events
-    placeholders: Placeholders
-    host: HostEnvironment
-    excludes: GitExcludes = field(default_factory=GitExcludes)
-    new_repositories: set[tuple[str, int]] = set()
-    """The git folders that commands have made, which may still be given a first remote."""
-    running: list["RunningCommand"] = []
-    """The commands that are inside their `async with`."""
-
-
-class RunningCommand(Writer):
+class RunningCommand(GuardedSandbox):
     """Owns one command's sandbox, process, proxy access and limits."""
 
     def __init__(
@@ -97,14 +77,13 @@ class RunningCommand(Writer):
         snapshot: Snapshot,
         confinement: Confinement,
         widening: Widening,
+        *,
+        is_lasting: bool,
     ) -> None:
-        """`confinement` is what `snapshot` compiles to, with `widening`."""
-        super().__init__(widening.write)
+        """A lasting command is a job or a shell, which must not occupy the survivors' sandbox."""
+        super().__init__(services, snapshot, confinement, widening)
         self.action_id = launch.record.ticket.id
-        self._services, self._launch, self._stdio = services, launch, stdio
-        self._snapshot, self._confinement, self._widening = snapshot, confinement, widening
-        self._followed_policy = snapshot.policy
-        self._exceeds_policy = False
+        self._launch, self._stdio, self._is_lasting = launch, stdio, is_lasting
         made = services.new_repositories
         self._git = GitArbiter(lambda: services.guard.snapshot, widening, made)
         self._output = Output(snapshot.policy.limits.output)
@@ -112,20 +91,30 @@ class RunningCommand(Writer):
         self._announced = launch.record if is_own_action else None
         """The action whose OUTPUT events carry the output. A search and a shell have none."""
         self._live = LiveDenials(services.events, self.action_id, self._denials_among)
-        self._last_trace: Trace | None = None
-        self.permits: list[Permit] = []
-        """Its own, and for a shell those of the lines whose processes may still run."""
+        self._keeper: Keeper | None = None
+        """It lends the sandbox, if the command's processes may outlive it."""
+        self._own_pipes: Pipes | None = None
+        self._exit: Exit | None = None
+        self._has_started = self._is_adopted = False
 
     async def __aenter__(self) -> "RunningCommand":
         """Raises Unavailable if no sandbox can be built."""
         services, confinement = self._services, self._confinement
         services.excludes.update(self._snapshot, confinement)
         async with contextlib.AsyncExitStack() as stack:
-            self._pooled = await services.pool.take(confinement, may_be_warm=not self._widening)
+            pooled = self._pooled = await self._take_sandbox()
+            self.sandbox, keeper = pooled.sandbox, self._keeper
             stack.push_async_callback(self._give_sandbox_back)
-            self.sandbox = self._pooled.sandbox
-            self.process = Process(self.sandbox, self._pooled.pipes, self._stdio, self._keep)
-            self.meter = Meter(self.sandbox, self.process, confinement, self._pooled.cpu_seconds)
+            if keeper:
+                self._own_pipes = Pipes()
+            pipes, mark = self._own_pipes or pooled.pipes, keeper.mark if keeper else None
+            self.process = Process(self.sandbox, pipes, self._stdio, self._keep, mark)
+            self.meter = Meter(self.sandbox, self.process, confinement, pooled.cpu_seconds)
+            if mark and keeper and keeper.has_survivors:
+                from stockade.broker.commands.process_tree import cpu_of_the_reaped
+
+                self.meter.marks = range(mark + 1)
+                self.meter.cpu_before = cpu_of_the_reaped(self.sandbox.pid)
             stack.enter_context(services.watchdog.watching(self.meter))
             services.running.append(self)
             stack.callback(services.running.remove, self)
@@ -136,19 +125,36 @@ class RunningCommand(Writer):
         self._last_trace = self.sandbox.trace()  # after this the sandbox may be another command's
         await self._stack.aclose()
 
-    def may_have_written_unwatched(self) -> bool:
-        """Return whether it may have made a hard link since the last call.
+    async def _take_sandbox(self) -> PooledSandbox:
+        """Return the sandbox that holds the survivors, if it is free and will do, or another."""
+        services, confinement = self._services, self._confinement
+        if not confinement.keep_processes or self._widening or self._launch.is_shell:
+            return await services.pool.take(confinement, may_be_warm=not self._widening)
+        from stockade.broker.commands.keeper import Keeper
 
-        A write by that name gives no event for the file's other names, and the link may be gone.
-        """
-        trace = self._last_trace or self.sandbox.trace()
-        has_linked, trace.links = trace.links, False
-        return has_linked or not trace.prevented
+        await services.pool.gateway.prepare_for_command()
+        free = [each for each in services.keepers if each.mark is None and not each.is_ending]
+        for keeper in () if self._is_lasting else reversed(free):
+            if keeper.suits(self._snapshot, confinement):
+                self._keeper = keeper
+                return await keeper.lend()
+        if free and not self._is_lasting:
+            self.notices.append(_APART)
+        pooled = await services.pool.take(confinement, may_be_warm=True)
+        self._keeper = Keeper(services, pooled, self._snapshot, self._launch)
+        services.keepers.append(self._keeper)
+        return pooled
 
     async def _give_sandbox_back(self) -> None:
         """Keep the sandbox warm only if it is still what the pool built, and is safe to share."""
-        pooled, ending = self._pooled, self.process.exit
-        is_unchanged = self._confinement is pooled.confinement and not self.failure
+        pooled, ending = self._pooled, self._exit
+        has_strays = self._has_started and not (ending and ending.others == self._is_adopted)
+        if self._keeper and not await self._keeper.take_back(
+            self._own_pipes, ending.cpu_seconds if ending else 0, is_sound=not has_strays
+        ):
+            return
+        has_failed = self.failure or (self._keeper and self._keeper.failure)
+        is_unchanged = self._confinement is pooled.confinement and not has_failed
         # A signal that is meant for a shell's line must never find the next command.
         is_spent = self._widening or self._launch.is_shell or self.sandbox.exceeded()
         if ending and is_unchanged and not is_spent:
@@ -167,10 +173,21 @@ class RunningCommand(Writer):
             self.permits.append(Permit(launch.needs, grants := begin()))
             self._set_deadlines(grants, is_job_or_shell=attend is not None)
             observer = Observer(self._live.announce, self._program_at)
-            with self._pooled.proxy.serving(launch.record, observer) as self._connections:
+            with (self._keeper or self._pooled.proxy).serving(
+                launch.record, observer
+            ) as self._connections:
                 attendant = attend and functools.partial(attend, self)
                 watch = functools.partial(self._live.follow, self.sandbox)
-                await process.run(launch.argv, launch.cwd, launch.env, self._git, attendant, watch)
+                try:
+                    await process.run(
+                        launch.argv, launch.cwd, launch.env, self._git, attendant, watch
+                    )
+                except SandboxLost:
+                    if self._keeper:  # which finds out whether its survivors still live
+                        self._keeper.takes_commands = False
+                    raise
+                finally:
+                    denials = await self._leave_survivors()
         result = exit_status.of_exit(process.exit, launch.argv[0], launch.cwd)
         code = -result.signal if result.signal else result.exit_code
         watchdog = self._services.watchdog
@@ -179,18 +196,38 @@ class RunningCommand(Writer):
             message = f"The command was ended, as {self.failure}."
             result = Result(Status.FAILED, "sandbox_lost", message)
         if stop := process.stopped or (
-            _NARROWED if self.failure and self._exceeds_policy else limit
+            NARROWED if self.failure and self._exceeds_policy else limit
         ):
             stop.put_into(result)
         if self.meter.peak_memory > (result.usage.peak_memory if result.usage else 0):
             seconds = result.usage.cpu_seconds if result.usage else self.meter.cpu
             result.usage = Usage(seconds, self.meter.peak_memory)
-        result.denials, self.notices = self._connections.denials, self.notices + process.notices
+        if process.exit and process.exit.others and not (self._keeper or process.stopped):
+            widened = _ENDED_WITH_APPROVALS if self._confinement.keep_processes else LEFT_RUNNING
+            self.notices.append(_ENDED_WITH_SHELL if launch.is_shell else widened)
+        result.denials = denials if self._keeper else self._connections.denials
+        self.notices += process.notices
         if launch.is_shell:  # its lines have had its output, and are explained one by one
             result.backend, result.notices = self._pooled.backend, self.notices
         else:
             self._explain(result, self._output, launch.cwd)
         return result
+
+    async def _leave_survivors(self) -> list[Denial]:
+        """Hand what is still running to the Keeper, and return the denials that it held."""
+        self._exit, self._has_started = self.process.exit, self.process.has_started
+        if not self._keeper:
+            return []
+        denials = self._keeper.denials()
+        if self._exit and self._exit.others:
+            await self._keeper.adopt(self.permits[0], self.dotenvs)
+            self._is_adopted = True
+            if why := self.process.overdue:  # it came as the first process exited
+                self._keeper.stop_command(why)
+        return denials
+
+    def stop(self, why: Stop) -> None:
+        self.process.stop(why)
 
     def _set_deadlines(self, grants: Sequence[Grant], *, is_job_or_shell: bool) -> None:
         """Have the command stopped at its timeout, or when a grant for the session expires."""
@@ -260,75 +297,3 @@ class RunningCommand(Writer):
 
     def _denials_among(self, attempts: list[Attempt]) -> list[Denial]:
         return self._reporter().among(attempts, self._launch.cwd, self._launch.argv)
-
-    async def _program_at(self, client_port: int) -> str:
-        """Describe the program that is connected to the gateway from that port."""
-        from stockade.broker.commands import asker
-
-        gateway = self._services.pool.gateway
-        ports = client_port, gateway.port_reached(self._pooled.proxy, client_port)
-        return await trio.to_thread.run_sync(asker.program_behind, self.sandbox.pid, *ports)
-
-    @property
-    def suspect(self) -> "RunningCommand | None":
-        return None if self.sandbox.trace().prevented else self
-
-    @property
-    def confinement(self) -> Confinement:
-        return self._confinement
-
-    def may_have_written(self, dotenv: str) -> bool:
-        trace = self.sandbox.trace()
-        with contextlib.suppress(OSError):
-            if (left := trace.inodes.get(dotenv)) is not None and os.lstat(dotenv).st_ino != left:
-                return self.sandbox.trace().inodes.get(dotenv) != left  # it may just have moved on
-        return dotenv in trace.named or not (trace.observed or trace.prevented)
-
-    async def follow(self, latest: Snapshot) -> None:
-        """Apply the new protections to the running sandbox, or kill the command if that fails.
-
-        A new policy is compared with the Confinement from before, because a protection that is
-        added now does not reach a file that the command has open already.
-        """
-        if latest.policy is not self._followed_policy:
-            self._followed_policy = latest.policy
-            if self._exceeds(latest):
-                self._exceeds_policy = True
-                self.process.stop(_NARROWED)
-        private = self._confinement.private
-        confinement = compile_policy(self._snapshot.policy, latest.survey, private, self._widening)
-        if confinement.local_services and latest.policy is not self._snapshot.policy:
-            allowed = latest.compile(private, Widening()).local_services
-            kept = tuple(each for each in confinement.local_services if each in allowed)
-            confinement = replace(confinement, local_services=kept)
-        if confinement != self._confinement:
-            self._confinement = confinement
-            self._services.excludes.update(latest, confinement)
-            try:
-                await self._pooled.tighten(confinement)
-            except Unavailable as error:
-                await self.end(error)
-
-    def _exceeds(self, latest: Snapshot) -> bool:
-        """Return whether the newer policy would not have started the command as it is."""
-        needs = (need for permit in self.permits for need in permit.needs)
-        private = self._confinement.private
-        return (
-            any(latest.decide(need).effect is not Effect.ALLOW for need in needs)
-            or (latest.policy.has_defaults and private is None)
-            or self._snapshot.policy.lifts_more_than(latest.policy)
-            or self._confinement.exceeds(latest.compile(private, Widening()))
-            or (self._pooled.has_fixed_services and self._reaches_a_service_with_rules(latest))
-        )
-
-    def _reaches_a_service_with_rules(self, latest: Snapshot) -> bool:
-        """Return whether the sandbox was built to reach a local service that now has rules."""
-        policy = latest.policy
-        return any(
-            policy.inspects(address, port) or policy.names_with_rules(port)
-            for address, port in self._pooled.confinement.local_services
-        )
-
-    async def end(self, why: Unavailable) -> None:
-        await super().end(why)
-        await self.sandbox.aclose()

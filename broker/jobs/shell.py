@@ -5,9 +5,10 @@ import trio
 from stockade.broker import validation
 from stockade.broker.authorization.authorizer import Authorizer
 from stockade.broker.commands import exit_status
+from stockade.broker.commands.guarded import Permit
 from stockade.broker.commands.process import Stdio, timed_out
 from stockade.broker.commands.runner import Runner
-from stockade.broker.commands.running import Attendant, Permit
+from stockade.broker.commands.running import Attendant
 from stockade.broker.events import new_id
 from stockade.broker.jobs.bash_driver import Bash
 from stockade.broker.jobs.job import Spawn

@@ -46,6 +46,7 @@ class Counters:
     def __init__(self, memory: str, pids: str) -> None:
         self._files = {"memory": (memory, "oom_kill"), "processes": (pids, "max")}
         self._exceeded: str | None = None
+        self._counts, self._forgotten = dict.fromkeys(self._files, 0), dict.fromkeys(self._files, 0)
 
     @classmethod
     def of(cls, pid: int) -> "Counters":
@@ -60,9 +61,16 @@ class Counters:
     def exceeded(self) -> str | None:
         for name, (path, key) in self._files.items():
             with contextlib.suppress(OSError), open(path) as file:  # it goes with its sandbox
-                if re.search(rf"(?m)^{key} [1-9]", file.read()):
-                    self._exceeded = self._exceeded or name
+                if count := re.search(rf"(?m)^{key} (\d+)", file.read()):
+                    self._counts[name] = int(count[1])
+            if self._counts[name] > self._forgotten[name]:
+                self._exceeded = self._exceeded or name
         return self._exceeded
+
+    def forget(self) -> None:
+        """Have `exceeded` report only what happens from now on."""
+        self.exceeded()
+        self._exceeded, self._forgotten = None, dict(self._counts)
 
 
 class Cgroup(Counters):

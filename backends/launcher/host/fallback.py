@@ -7,6 +7,7 @@ from stockade.policy.confinement import Confinement
 
 ENFORCED = frozenset(
     {"git", "observe_reads", "has_unlisted_matches", "hidden_patterns", "sockets", "devices"}
+    | {"keep_processes"}
 )
 """What every Linux backend handles beyond the base fields of a Confinement."""
 _NEED_TRAPS = (Protection.PREVENTS_CREATION, Protection.OBSERVED_DENIALS)

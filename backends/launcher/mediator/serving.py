@@ -43,6 +43,7 @@ class LauncherRequest(IntEnum):
     SIGNAL_EVERYONE = -0x7FFFFFFF
     CONCLUDE = -0x7FFFFFFE
     FORGET = -0x7FFFFFFD
+    CONCLUDE_FILES = -0x7FFFFFFC
 
 
 class Mediator(FileMediator):
@@ -107,6 +108,8 @@ class Mediator(FileMediator):
             tree.signal_beneath(self._launcher, arguments[1])
         elif request == LauncherRequest.CONCLUDE:
             self.conclude()
+        elif request == LauncherRequest.CONCLUDE_FILES:
+            super().conclude()
         elif request == LauncherRequest.FORGET:
             self.reports.reset()
         else:
