@@ -20,7 +20,7 @@ from support.subjects import Confined, Unconfined  # noqa: E402
 _OF_LINUX = [
     *("*/test_*linux*", "*/backends/*landlock*", "*/backends/*docker*"),
     *("*/test_discovery.py", "*/guard/test_guard.py", "*/test_letter_case.py"),
-    "*/test_lifecycle.py",
+    *("*/test_lifecycle.py", "*/environments/*"),
     "*/environments/test_images*",
 ]
 # The caller's variables that would come along into a sandbox, or give a notice.

@@ -69,7 +69,9 @@ def _clean_images(
     judged = [(image, _why_image_goes(image, named, days)) for image in found]
     removed = "would be removed" if dry_run else "removed"
     counted: set[str] = set()
-    keys, layers, lines, freed, left = [], [], [], 0, 0
+    keys: list[str] = []
+    layers: list[str] = []
+    lines, freed, left = [], 0, 0
     # A shared layer counts for the first image that has it, and those that stay come first.
     for image, reason in sorted(judged, key=lambda pair: bool(pair[1])):
         own, counted = image.layers - counted, counted | image.layers

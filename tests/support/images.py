@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import tempfile
 from pathlib import Path
 
 BUSYBOX = "/bin/busybox"
@@ -167,3 +168,27 @@ def docker_archive(path, layers, env=(), compression=None, name="stockade.test/i
     ]
     Path(path).write_bytes(compress(tar(entries), compression))
     return Path(path)
+
+
+def listing(data):
+    """Return each path in a tar archive, with a file's text, a link's target or a folder's mode."""
+
+    def describe(found):
+        if found.issym():
+            return f"-> {found.linkname}"
+        if found.isdir():
+            return f"{found.mode & 0o7777:o}/"
+        return archive.extractfile(found).read().decode()
+
+    with tarfile.open(fileobj=io.BytesIO(data)) as archive:
+        return {os.path.normpath(found.name): describe(found) for found in archive}
+
+
+def overlay_of(layers):
+    """Return the listing of what the kernel shows for two or more layers, bottom first."""
+    script = 'mount -t overlay -o "userxattr,lowerdir=$1" none "$2" && tar -C "$2" -c .'
+    with tempfile.TemporaryDirectory() as view:
+        command = ["unshare", "-Urm", "sh", "-c", script, "-", ":".join(layers[::-1]), view]
+        done = subprocess.run(command, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+    return {path: what for path, what in listing(done.stdout).items() if path != "."}

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shutil
 import tarfile
 import tempfile
 from collections.abc import Callable, Sequence
@@ -31,7 +30,9 @@ class Importer:
                 return self._from_files(manifests.Archive(file))
             with tempfile.TemporaryFile(dir=self._store.folder) as copy:
                 with streams.decompressed(file, compression) as plain:
-                    shutil.copyfileobj(streams.Verified(plain, None), copy, streams.CHUNK)
+                    bounded = streams.Verified(plain, None)
+                    while data := bounded.read(streams.CHUNK):
+                        copy.write(data)
                 copy.seek(0)
                 return self._from_files(manifests.Archive(copy))
 

@@ -1,7 +1,9 @@
 """How large an image may be, and the error for one that cannot be used."""
 
 LAYERS = 128  # Docker builds no more, and an overlay takes 500 with the layers of forks
-ENTRIES = 2_000_000  # in one layer, or in an archive
+ENTRIES = 2_000_000  # in one layer
+NAME_BYTES = 2**28  # of all the names and links' targets in one layer, which are kept in memory
+ARCHIVE_FILES = 20_000
 BYTES = 128 * 2**30  # of one layer or compressed archive, once it is decompressed
 DEPTH = 128  # names in a path
 HEADER_BYTES = 2**20  # of one entry's tar headers

@@ -23,6 +23,7 @@ _PLATFORMS = {
     "i686": ("386", ("",)),
 }
 _NAME_ANNOTATIONS = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
+_NOT_A_ROOT = "use `docker save`, not `docker export`, or unpack it and name the folder"
 _T = TypeVar("_T")
 
 
@@ -57,7 +58,11 @@ class Archive:
         self._tar = streams.Tar(file)
         self._entries: dict[str, tarfile.TarInfo] = {}
         for entry in self._tar:
-            entry.pax_headers = {}
+            if len(self._entries) >= limits.ARCHIVE_FILES:
+                raise BadImage(f"it has more than {limits.ARCHIVE_FILES:,} files", _NOT_A_ROOT)
+            if entry.issparse() or len(entry.name + entry.linkname) > 4096:
+                raise BadImage(f"{quoted(entry.name)} in it is sparse or has too long a name")
+            entry.pax_headers, entry.uname, entry.gname = {}, "", ""
             self._entries[_normal(entry.name)] = entry
 
     def open(self, path: str) -> IO[bytes] | None:
@@ -135,10 +140,7 @@ def read(files: Files) -> tuple[list[Blob], tuple[tuple[str, str], ...]]:
     found = _from_index(files, others) if _has(files, INDEX) else {}
     if not found and not others:  # the old form, or the new one of an image that has no name
         if not _has(files, DOCKER_MANIFEST):
-            raise BadImage(
-                f"it lists no image in {INDEX} or {DOCKER_MANIFEST}",
-                "use `docker save`, not `docker export`, or unpack it and name the folder",
-            )
+            raise BadImage(f"it lists no image in {INDEX} or {DOCKER_MANIFEST}", _NOT_A_ROOT)
         found = _from_docker_manifest(files)
     image = _choose(list(found.values()), others)
     diff_ids = (image.config.rootfs and image.config.rootfs.diff_ids) or []

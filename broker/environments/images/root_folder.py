@@ -5,7 +5,7 @@ import hashlib
 import io
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from stockade.broker.environments.images import limits
 from stockade.broker.environments.images.limits import quoted
@@ -16,7 +16,7 @@ from stockade.broker.storage import folders
 _LEFT_EMPTY = (b"/proc", b"/sys", b"/dev")
 # Files that only root may read, and that tools such as sudo need to agree with a public one. Each
 # has that file, and the line for one of its accounts, whose password is locked.
-_SHADOWS = {
+_SHADOWS: dict[bytes, tuple[bytes, Callable[[list[bytes]], bytes]]] = {
     b"/etc/shadow": (b"passwd", lambda fields: fields[0] + b":*:::::::\n"),
     b"/etc/gshadow": (b"group", lambda fields: b"%s:*::%s\n" % (fields[0], fields[-1])),
 }
@@ -27,7 +27,7 @@ def fingerprint(root: str) -> tuple[str, int]:
     """Return a digest that changes with anything in the folder, and the time of the last change."""
     digest, latest = hashlib.sha256(), 0
     for count, (_, _, path, s) in enumerate(_walk(root, [])):
-        limits.check(count, limits.ENTRIES, "entries in one layer or archive")
+        limits.check(count, limits.ENTRIES, "entries in one layer")
         facts = (path, s.st_ino, s.st_mode, s.st_size, s.st_mtime_ns, s.st_ctime_ns)
         digest.update(b"%s\0%d %d %d %d %d\0" % facts)
         latest = max(latest, s.st_ctime_ns)
@@ -36,6 +36,7 @@ def fingerprint(root: str) -> tuple[str, int]:
 
 def copy(root: str, draft: Draft) -> tuple[str, ...]:
     """Add all of the folder to a draft, and return notices of what this user could not read."""
+    draft.changes.reads_whiteouts = False
     unread: list[bytes] = []
     rebuilt: list[bytes] = []
     first_names: dict[tuple[int, int], bytes] = {}

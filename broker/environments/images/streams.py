@@ -145,7 +145,7 @@ class Tar:
                     return
                 if entry.size < 0:
                     raise tarfile.ReadError("negative size")
-            limits.check(count, limits.ENTRIES, "entries in one layer or archive")
+            limits.check(count, limits.ENTRIES, "entries in one layer")
             vars(self._archive).update(members=[], pax_headers={})
             yield entry
 

@@ -67,12 +67,14 @@ class Changes:
 
     def __init__(self, below: Node) -> None:
         self._below, self._root = below, Node(Kind.FOLDER, below.mode, below.mtime_ns)
-        self._count = 0
+        self._entries = self._name_bytes = 0
+        self.reads_whiteouts = True
+        """Whether names that begin with `.wh.` are marks, as in a tar, or ordinary names."""
 
     def add(self, path: bytes, node: Node) -> None:
         """Apply one entry. A device is given as a whiteout, since it too replaces what is below."""
         *way, name = _names(path) or [b""]
-        if any(step.startswith(_WHITEOUT) for step in way):
+        if self.reads_whiteouts and any(step.startswith(_WHITEOUT) for step in way):
             return  # AUFS's own records, or the content of something that is deleted
         if not name:
             if node.kind is not Kind.FOLDER:
@@ -84,9 +86,10 @@ class Changes:
         ):
             raise BadImage(f"the link {quoted(path)} has an impossible target")
         folder = self._make_folder(way, path)
-        if name == _OPAQUE:
+        is_mark = self.reads_whiteouts and name.startswith(_WHITEOUT)
+        if is_mark and name == _OPAQUE:
             folder.is_opaque = True
-        elif name.startswith(_WHITEOUT):
+        elif is_mark:
             hidden = children(folder).setdefault(name[len(_WHITEOUT) :], Node(Kind.WHITEOUT))
             hidden.is_opaque = hidden.kind is Kind.FOLDER
         elif (old := children(folder).get(name)) and old.kind is node.kind is Kind.FOLDER:
@@ -94,7 +97,7 @@ class Changes:
         else:
             node.is_opaque = old is not None and node.kind is Kind.FOLDER
             children(folder)[name] = node
-        self._count_one()
+        self._count(len(path) + len(node.content))
 
     def add_hard_link(self, path: bytes, target: bytes) -> None:
         """Give another name to something in this layer or, failing that, in a lower one."""
@@ -149,13 +152,14 @@ class Changes:
                 if lower and lower.kind is Kind.FOLDER:
                     own.mode, own.mtime_ns = lower.mode, lower.mtime_ns
                 children(folder)[name] = own
-                self._count_one()
+                self._count(len(name))
             folder = own
         return folder
 
-    def _count_one(self) -> None:
-        self._count += 1
-        limits.check(self._count, limits.ENTRIES, "entries in one layer or archive")
+    def _count(self, name_bytes: int) -> None:
+        self._entries, self._name_bytes = self._entries + 1, self._name_bytes + name_bytes
+        limits.check(self._entries, limits.ENTRIES, "entries in one layer")
+        limits.check(self._name_bytes, limits.NAME_BYTES, "bytes of names in one layer")
 
 
 def _names(path: bytes) -> list[bytes]:

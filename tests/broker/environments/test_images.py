@@ -17,13 +17,12 @@ from click.testing import CliRunner
 
 from stockade.backends.interface import Unavailable
 from stockade.broker.cli import clean
-from stockade.broker.environments.images import holds, importing, stale, store, turns
+from stockade.broker.environments.images import holds, importing, limits, stale, store, turns
 from stockade.broker.environments.images.layout import Store
 from stockade.policy.scan.environment import HostEnvironment
 from support import images
 from support.images import file, symlink
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="images need Linux")
 LAYERS = [[file("etc/base", "base")], [file("top", "top")]]
 ENV = ["PATH=/bin", "OPTIONS=a=b", "UNSET"]
 
@@ -152,6 +151,12 @@ def test_what_is_no_image_is_refused_with_its_cause(resolve, tmp_path):
             resolve(tmp_path / name)
 
 
+def test_an_archive_of_too_many_files_is_refused(resolve, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "ARCHIVE_FILES", 3)
+    with pytest.raises(Unavailable, match="more than 3 files"):
+        resolve(images.docker_archive(tmp_path / "saved.tar", LAYERS))
+
+
 def test_an_archive_is_read_again_only_when_it_has_changed(resolve, tmp_path, monkeypatch):
     path = images.docker_archive(tmp_path / "saved.tar", [[file("a")]])
     first, before = resolve(path), path.stat()
@@ -166,6 +171,7 @@ def test_an_archive_is_read_again_only_when_it_has_changed(resolve, tmp_path, mo
 def test_a_root_folder_is_copied_once_for_each_state(resolve, tmp_path):
     root = images.busybox_root(tmp_path / "root")
     (root / "proc/1").mkdir()
+    (root / ".wh.plain").touch()
     (root / "away").symlink_to(tmp_path)
     os.link(root / "etc/passwd", root / "etc/passwd-")
     (root / "bin/busybox").chmod(0o4755)
@@ -175,6 +181,7 @@ def test_a_root_folder_is_copied_once_for_each_state(resolve, tmp_path):
     assert (copy / "tmp").stat().st_mode & 0o7777 == 0o1777
     assert (copy / "etc/passwd").samefile(copy / "etc/passwd-")
     assert (copy / "away").is_symlink() and os.listdir(copy / "proc") == []
+    assert (copy / ".wh.plain").is_file()
     (root / "proc/2").mkdir()
     assert resolve(root).layers == (str(copy),)
     (root / "etc/group").write_text("toor:x:0:\n")

@@ -3,8 +3,6 @@
 import io
 import os
 import stat
-import subprocess
-import sys
 import tarfile
 
 import pytest
@@ -19,8 +17,6 @@ from stockade.policy.scan.environment import HostEnvironment
 from support import images
 from support.images import entry, file, folder, hard_link, opaque, symlink, whiteout
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="images need Linux")
-
 
 @pytest.fixture
 def unpack(tmp_path):
@@ -33,25 +29,7 @@ def unpack(tmp_path):
     return unpack
 
 
-def shown(layers, tmp_path):
-    """Return each path that an overlay of the layers has, with its content or what it is."""
-    (tmp_path / "view").mkdir()
-    script = 'mount -t overlay -o "userxattr,lowerdir=$1" none "$2" && tar -C "$2" -c .'
-    command = ["unshare", "-Urm", "sh", "-c", script, "-", ":".join(layers[::-1])]
-    done = subprocess.run([*command, tmp_path / "view"], capture_output=True)
-    assert (done.returncode, done.stderr) == (0, b"")
-    with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
-        return {
-            found.name[2:]: f"-> {found.linkname}"
-            if found.issym()
-            else f"{found.mode:o}/"
-            if found.isdir()
-            else archive.extractfile(found).read().decode()
-            for found in archive.getmembers()[1:]
-        }
-
-
-def test_an_overlay_of_the_layers_shows_what_the_entries_say(unpack, tmp_path):
+def test_an_overlay_of_the_layers_shows_what_the_entries_say(unpack):
     lower = [
         *(file(f"{name}/old", "old") for name in ("emptied", "gone", "remade", "late", "flat")),
         *(file(name, name) for name in ("deleted", "both", "source", "was-a-file", "device")),
@@ -74,7 +52,7 @@ def test_an_overlay_of_the_layers_shows_what_the_entries_say(unpack, tmp_path):
         entry("device", tarfile.CHRTYPE, devmajor=1, devminor=3),
         entry("disk", tarfile.BLKTYPE, devmajor=8),
     ]
-    assert shown(unpack(lower, [], upper, b""), tmp_path) == {
+    assert images.overlay_of(unpack(lower, [], upper, b"")) == {
         **dict.fromkeys(("emptied", "remade", "late", "was-a-file", "fresh", "bin"), "755/"),
         **dict.fromkeys(("usr", "usr/bin", "usr/lib"), "755/"),
         "emptied/before": "1",
@@ -98,9 +76,9 @@ def test_an_overlay_of_the_layers_shows_what_the_entries_say(unpack, tmp_path):
     }
 
 
-def test_an_opaque_root_hides_all_that_is_below(unpack, tmp_path):
+def test_an_opaque_root_hides_all_that_is_below(unpack):
     layers = unpack([file("a"), file("etc/old")], [file("etc/new", "new"), opaque(".")])
-    assert shown(layers, tmp_path) == {"etc": "755/", "etc/new": "new"}
+    assert images.overlay_of(layers) == {"etc": "755/", "etc/new": "new"}
 
 
 def test_modes_and_times_are_kept_but_not_owners_setuid_bits_or_attributes(unpack):
@@ -175,6 +153,7 @@ def test_an_impossible_layer_is_refused_with_its_cause(unpack, layer, cause):
         ("LAYERS", [[]] * 5, "4 layers"),
         ("ENTRIES", [[file("a")] * 5], "4 entries"),
         ("ENTRIES", [[file("a/b/c/d/e")]], "4 entries"),
+        ("NAME_BYTES", [[symlink("a", "target")]], "4 bytes of names"),
         ("BYTES", [[]], "4 bytes in one layer"),
         ("JSON_BYTES", [[]], "4 bytes in 'index.json'"),
     ],
@@ -234,6 +213,6 @@ def test_any_stack_of_layers_shows_what_applying_them_in_turn_gives(tmp_path_fac
             draft.finish()
             tree.merge(below, read_tree(str(place)))
             written.append(f"{place}/files")
-        assert shown(written, scratch) == _flattened(layers)
+        assert images.overlay_of(written) == _flattened(layers)
 
     check()
