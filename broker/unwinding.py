@@ -37,7 +37,7 @@ async def holdings() -> AsyncIterator[contextlib.ExitStack]:
 def exiting_if_forked() -> Iterator[None]:
     """End the process at once if it leaves the block as a fork of the one that entered it.
 
-    The child has a copy of the Trio loop, which shares its epoll instance with the parent's. If it
+    The child has a copy of the event loop, which shares its epoll instance with the parent's. If it
     ran, it would take the parent's events, stop the parent's commands and remove their folders.
     """
     owner = os.getpid()

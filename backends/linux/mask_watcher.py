@@ -4,11 +4,17 @@ Editors save by renaming a new file over the old one, and the kernel then detach
 the old one. Until it is masked again, a command can read the file. The broker notices the change
 too, but only acts after a scan, so the supervisor watches the masks' folders itself. If the user
 has run out of inotify instances or watches, the mask comes back with the broker's next plan.
+
+A user has only 128 inotify instances, and every sandbox has masks in /etc. While it has no others,
+dnotify serves instead. That has no such limit, but takes a descriptor for each folder and names no
+file, which suits only a few folders that seldom change.
 """
 
 import contextlib
+import fcntl
 import os
 import select
+import signal
 import struct
 from collections.abc import Collection, Iterator
 
@@ -16,6 +22,8 @@ from stockade.backends.launcher.syscalls import call, open_exactly
 from stockade.backends.linux import mounts
 
 _IN_MOVED_TO, _IN_CREATE, _IN_Q_OVERFLOW = 0x80, 0x100, 0x4000
+_F_NOTIFY, _DN_CREATE, _DN_MULTISHOT = 1026, 4, -(1 << 31)  # the last is the top bit of a C int
+_CLOSED = (FileNotFoundError, NotADirectoryError, PermissionError)  # as it would be to inotify
 _EVENT = struct.Struct("iIII")
 
 
@@ -26,6 +34,9 @@ class MaskWatcher:
         """`serve` returns when one of the descriptors in `interruptions` can be read."""
         self._root, self._rack = os.open(b"/", os.O_PATH), rack
         self._inotify: int | None = None
+        self._signals: int | None = None
+        self._folders: list[int] = []
+        """The folders that dnotify watches. It sends SIGIO, which is read from `_signals`."""
         self._masked: Collection[bytes] = ()
         self._paths: dict[tuple[int, bytes], list[bytes]] = {}
         """The masks, and the folders above them, by their parent's watch and their name."""
@@ -35,7 +46,7 @@ class MaskWatcher:
 
     def watch(self, masked: Collection[bytes]) -> None:
         """Keep these paths masked from now on, and no others."""
-        if masked and self._inotify is None:  # instances are few, so none is taken without need
+        if self._inotify is None and not self._use_dnotify(masked):
             with contextlib.suppress(OSError):
                 self._inotify = call("inotify_init1", os.O_CLOEXEC)
                 self._poll.register(self._inotify, select.POLLIN)
@@ -55,9 +66,10 @@ class MaskWatcher:
 
     def serve(self) -> None:
         """Put masks back until something else needs the supervisor."""
-        while (ready := [descriptor for descriptor, _ in self._poll.poll()]) == [self._inotify]:
-            has_lost_track = False
-            for watch, flags, name in _events(os.read(ready[0], 1 << 16)):
+        while (ready := dict(self._poll.poll())).keys() <= {self._inotify, self._signals}:
+            source = next(iter(ready))
+            data, has_lost_track = os.read(source, 1 << 16), source == self._signals
+            for watch, flags, name in () if has_lost_track else _events(data):
                 has_lost_track |= bool(flags & _IN_Q_OVERFLOW)
                 for path in self._paths.get((watch, name), ()):
                     if path in self._masked:
@@ -66,6 +78,26 @@ class MaskWatcher:
                         has_lost_track = True  # a folder above a mask is a new one
             if has_lost_track:
                 self.watch(self._masked)
+
+    def _use_dnotify(self, masked: Collection[bytes]) -> bool:
+        """Watch the masks' folders with dnotify if all are in /etc. Return whether that worked."""
+        if not all(path.startswith(b"/etc/") for path in masked):
+            return False
+        while self._folders:  # `watch` masks every path afterwards, so nothing is missed
+            os.close(self._folders.pop())
+        try:
+            if self._signals is None:
+                signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGIO])
+                wanted = struct.pack("Q120x", 1 << (signal.SIGIO - 1))
+                self._signals = call("signalfd", -1, wanted, os.O_CLOEXEC)
+                self._poll.register(self._signals, select.POLLIN)
+            for folder in sorted({os.path.dirname(up) for each in masked for up in _lineage(each)}):
+                with contextlib.suppress(*_CLOSED), open_exactly(self._root, folder) as handle:
+                    self._folders.append(os.open(b".", os.O_RDONLY, dir_fd=handle))
+                    fcntl.fcntl(self._folders[-1], _F_NOTIFY, _DN_CREATE | _DN_MULTISHOT)
+        except OSError:  # the kernel has no dnotify
+            return False
+        return True
 
     def _add_watch(self, inotify: int, folder: bytes) -> int:
         with open_exactly(self._root, folder) as handle:

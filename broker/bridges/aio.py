@@ -13,7 +13,7 @@ from typing import Any, Unpack
 
 import trio
 
-from stockade.broker import session
+from stockade.broker import session, unwinding
 from stockade.broker.bridges import facade
 from stockade.broker.bridges.facade import Exposure, Facade, Method, P, T, attribute, returning
 from stockade.broker.bridges.portal import Call, OpenContext, Opener, Portal
@@ -151,6 +151,10 @@ class Session(facade.BaseSession):
         opener = functools.partial(self._inner.child, workspace, profile)
         return Opening(self._portal, opener, reviewer=reviewer, **settings)
 
+    def fork(self) -> "Opening":
+        """Open a copy of this temporary session, as `stockade.Session.fork` does."""
+        return Opening(self._portal, self._inner.fork)
+
     async def aclose(self) -> None:
         """End a session that `open()` returned, as `stockade.Session.aclose` does."""
         await _wait(self._portal.submit(self._inner.aclose))
@@ -198,12 +202,12 @@ async def _open(
     context = OpenContext(portal, opener, keywords)
     try:
         for opened in await _wait(portal.submit(context.entered, kind)):
-            yield opened
+            with unwinding.exiting_if_forked():
+                yield opened
     finally:
-        if not portal.is_inherited:  # or the session goes on in the parent
-            context.call.cancel()
-            await _wait(context.call)
-            portal.settle()
+        context.call.cancel()
+        await _wait(context.call)
+        portal.settle()
 
 
 def open_session(
@@ -214,6 +218,7 @@ def open_session(
     reviewer: Reviewer | None = None,
     *,
     temporary: bool = False,
+    seed: Path | None = None,
     resolver: Resolver | None = None,
     **settings: Unpack[SettingKeywords],
 ) -> Opening:
@@ -222,6 +227,6 @@ def open_session(
     Callbacks may be plain functions or coroutine functions, and run on the loop that opened it.
     """
     opener = functools.partial(
-        session.open_session, workspace, profile, policy, backend, temporary=temporary
+        session.open_session, workspace, profile, policy, backend, temporary=temporary, seed=seed
     )
     return Opening(None, opener, reviewer=reviewer, resolver=resolver, **settings)

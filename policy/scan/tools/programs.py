@@ -206,7 +206,7 @@ def _entries(folder: str, is_whole: bool) -> _Entries:
     if (known := _listed.get((folder, is_whole))) and known[0] == state:
         return known[1]
     is_settled, found = time.time_ns() - status.st_ctime_ns > _TICK_NS, _Entries()
-    for entry in _scan(folder):
+    for entry in (entries := _scan(folder)):
         try:
             text = os.readlink(entry.path) if entry.is_symlink() else None
         except OSError:  # it was removed meanwhile
@@ -214,7 +214,7 @@ def _entries(folder: str, is_whole: bool) -> _Entries:
             continue
         if is_whole or (text and "/" in text and not text.startswith(("/usr/", "/etc/", "/nix/"))):
             found.append((entry.path, text and os.path.normpath(os.path.join(folder, text))))
-    if is_settled:
+    if is_settled and entries:
         _listed[folder, is_whole] = state, found
     return found
 
