@@ -98,6 +98,9 @@ async def start(
         "Env": [f"{name}={value}" for name, value in tools.environment.items()],
         "User": "0:0" if engine.is_rootless else f"{os.getuid()}:{os.getgid()}",
         "WorkingDir": "/",
+        # The runtime still makes a namespace with a loopback. This skips the engine's own set-up of
+        # it, which is a quarter of a session's start.
+        "NetworkDisabled": host_settings["NetworkMode"] == "none",
         "Healthcheck": {"Test": ["NONE"]},
         "HostConfig": host_settings,
     }

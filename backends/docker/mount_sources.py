@@ -9,7 +9,7 @@ from stockade.backends.docker import plan, verify_mounts
 from stockade.backends.launcher.host import plan as shared
 from stockade.backends.launcher.syscalls import Handle
 from stockade.policy import paths
-from stockade.policy.confinement import Confinement
+from stockade.policy.confinement import Confinement, Network
 from stockade.policy.scan import filesystem
 
 
@@ -27,6 +27,8 @@ def create(confinement: Confinement, own_folder: str) -> plan.Mounts:
         os.mkdir(layout.binds[path].source)
     private = confinement.private
     _add_user(layout, f"{folder}/passwd", private.home if private else "/nonexistent")
+    if confinement.network is Network.PRIVATE:
+        _add_localhost(layout, f"{folder}/hosts")
     _make_places(layout.binds | layout.rack, {*shared.stand_ins(confinement), *layout.closed})
     for path, mode in layout.closed.items():
         os.chmod(layout.binds[path].source, mode)
@@ -59,3 +61,11 @@ def _add_user(layout: plan.Mounts, path: str, home: str) -> None:
     with open(path, "xb") as file:
         file.write(os.fsencode(f"{name}:x:{uid}:{os.getgid()}::{home}:/bin/sh\n") + known)
     layout.binds.setdefault("/etc/passwd", plan.Bind(path))
+
+
+def _add_localhost(layout: plan.Mounts, path: str) -> None:
+    """Name the loopback if the host's file is not shown, since an image's own is empty."""
+    if paths.nearest("/etc/hosts", layout.binds) is None:
+        with open(path, "xb") as file:
+            file.write(b"127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n")
+        layout.binds["/etc/hosts"] = plan.Bind(path)

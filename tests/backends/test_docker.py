@@ -198,10 +198,12 @@ async def test_an_image_is_pulled_with_progress_and_a_missing_one_is_named(scrat
         missing = await run_in(f"{registry.address}/absent:1", "true")
         line = f": > made; busybox cat {scratch.outside}/canary; test ! -e /usr/bin/git"
         result = await run_in(image := f"{registry.address}/tiny:1", line)
+        hosts = await run_in(image, "busybox cat /etc/hosts")
     assert missing.status == "unavailable" and "absent:1 is missing" in missing.message
     assert result.ok and scratch.secret not in result.stdout, result.message
     assert (scratch.workspace / "made").exists()
     assert "Pull complete" in caplog.text
+    assert "127.0.0.1 localhost" in hosts.stdout
     engine.remove_image(image)
 
 
