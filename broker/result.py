@@ -16,6 +16,8 @@ from stockade.policy.messages import Reason
 
 APPROVABLE = "it can be approved"
 """How the message of a blocked command ends, if an approval would allow what was stopped."""
+BACKGROUND_ENDED = "Background processes were ended"
+"""How the notice starts that a command left processes running, and that they were not kept."""
 _NOBODY_TO_ASK = "the policy would have to allow it, as nobody can be asked"
 _LEAST_OF_A_MESSAGE = 200  # characters
 _NAMED = 4
@@ -225,8 +227,9 @@ def keep_bytes(result: Result, stream: str, data: bytes) -> None:
 
 def _bytes_of(result: Result, stream: str) -> bytes:
     text: str = getattr(result, stream)
+    data: bytes
     decoded, data = vars(result).get(f"_{stream}_source", ("", b""))
-    return bytes(data) if decoded == text else text.encode(errors="replace")
+    return data if decoded == text else text.encode(errors="replace")
 
 
 class Stop(Struct, frozen=True):

@@ -11,7 +11,7 @@ from stockade.backends.interface import Unavailable
 from stockade.broker.cli.options import F, source_of
 from stockade.broker.events import Event, EventKind, Reviewer
 from stockade.broker.exception_groups import unwrapped
-from stockade.broker.result import HistoryError, Result, Status
+from stockade.broker.result import BACKGROUND_ENDED, HistoryError, Result, Status
 from stockade.broker.rpc import remote_review
 from stockade.broker.session import Session, open_from
 from stockade.broker.terminal.console import Console
@@ -102,6 +102,7 @@ async def expose(session: Session, port: int) -> None:
 def tell_outcome(result: Result) -> None:
     """Print the notices, and why the command ended unless its own output shows that."""
     for notice in result.notices:
-        say(notice)
+        if not notice.startswith(BACKGROUND_ENDED):  # the session ends too, so nothing keeps them
+            say(notice)
     if result.reason not in ("exited", "signalled") and result.status is not Status.BLOCKED:
         say(result.message)

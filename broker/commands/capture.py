@@ -1,40 +1,32 @@
 """Keeps the head and the tail of a stream, in bounded memory."""
 
-from collections import deque
-
 from stockade.broker.events import Stream
 from stockade.broker.result import Result, keep_bytes
 
 
 class Capture:
+    """One buffer grows in place, since most of what large output costs is fresh memory."""
+
     def __init__(self, limit: int) -> None:
-        self._half = limit // 2
-        self._head = b""
-        self._tail: deque[bytes] = deque()
-        self._tail_size = self._total = 0
+        self._half, self._total = limit // 2, 0
+        self._head, self._tail = b"", bytearray()
 
     def add(self, data: bytes) -> None:
         self._total += len(data)
-        self._tail.append(data)
-        self._tail_size += len(data)
-        if not self._head:
-            if self._tail_size <= 2 * self._half:
-                return
-            whole = b"".join(self._tail)
-            self._head, self._tail = whole[: self._half], deque([whole[self._half :]])
-            self._tail_size -= self._half
-        while self._tail_size - len(self._tail[0]) >= self._half:
-            self._tail_size -= len(self._tail.popleft())
+        self._tail += data
+        if self.dropped:
+            self._head = self._head or bytes(self._tail[: self._half])
+            del self._tail[: len(self._tail) - self._half]
 
     @property
     def dropped(self) -> int:
-        return self._total - 2 * self._half if self._head else 0
+        return max(self._total - 2 * self._half, 0)
 
-    def content(self) -> bytes:
-        tail = b"".join(self._tail)
-        if not self._head:
-            return tail
-        return b"%s\n[%d bytes dropped]\n%s" % (self._head, self.dropped, tail[-self._half :])
+    def content(self) -> bytes | bytearray:
+        """Return what was kept, without a copy if that is all of it."""
+        if not self.dropped:
+            return self._tail
+        return b"%s\n[%d bytes dropped]\n%s" % (self._head, self.dropped, self._tail)
 
 
 class Output:
@@ -57,12 +49,12 @@ class Output:
             text, is_lossy = decode(data := capture.content())
             setattr(result, stream, text)
             if is_lossy:
-                keep_bytes(result, stream, data)
+                keep_bytes(result, stream, bytes(data))
             result.lossy |= is_lossy
             result.truncated += capture.dropped
 
 
-def decode(data: bytes) -> tuple[str, bool]:
+def decode(data: bytes | bytearray) -> tuple[str, bool]:
     """The text, and whether any byte had to be replaced."""
     text = data.decode(errors="replace")
     return text, "\ufffd" in text and text.count("\ufffd") > data.count("\ufffd".encode())

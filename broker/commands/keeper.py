@@ -12,6 +12,7 @@
 import contextlib
 import math
 import os
+import re
 import signal
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, cast
@@ -26,6 +27,7 @@ from stockade.broker.commands.guarded import GRANT_LAPSED, NARROWED, GuardedSand
 from stockade.broker.commands.launch import Launch
 from stockade.broker.commands.pipes import Pipes
 from stockade.broker.commands.pool import PooledSandbox
+from stockade.broker.commands.process_tree import cpu_of_the_reaped
 from stockade.broker.commands.watchdog import Meter
 from stockade.broker.events import Event, EventKind, new_id
 from stockade.broker.lifecycle import Begin, Operation
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
     from stockade.broker.commands.guarded import CommandServices
 
 _ENDED = "Processes that earlier commands left running were ended"
+_CPU_PAUSE = 1.0  # seconds
 _SPARE_PERMITS = 256  # of commands that may have no process left, before they are looked for
 
 
@@ -64,7 +67,9 @@ class Keeper(GuardedSandbox):
         self._is_in_history = False
         self._connections: Connections | None = None
         self._borrower: Observer | None = None
-        self._meter = Meter(self.sandbox, self, pooled.confinement, pooled.cpu_seconds)
+        self._meter = Meter(self.sandbox, self, pooled.confinement, 0)
+        self._cpu_of_others = pooled.cpu_seconds
+        """Of the CPU time of the processes that have ended here, what is not the survivors'."""
         self._roots: dict[str, tuple[int, int]] = {}
         self._permits: dict[int, Permit] = {}
         """By the mark of each command that may have survivors."""
@@ -158,8 +163,8 @@ class Keeper(GuardedSandbox):
         `pipes` are the command's, which survivors may still write to. A sandbox that is not sound
         may hold processes of the command that were not adopted, and is destroyed.
         """
-        self.mark = self._meter.marks = None
-        self._meter.cpu_before += cpu_seconds
+        self.mark, self._meter.marks = None, range(1, marks.HIGHEST)
+        self._cpu_of_others += cpu_seconds
         if pipes and self.has_survivors:
             self._services.nursery.start_soon(pipes.discard)
         elif pipes:
@@ -244,6 +249,9 @@ class Keeper(GuardedSandbox):
     async def _wait(self) -> bool:
         """Wait until there is something to do. Return True if the last survivor has ended."""
         deadline = min(map(_expiry, self._permits.values()), default=math.inf)
+        if self._meter.limits.cpu and not self.mark:  # the watchdog counts only the living
+            self._meter.cpu_before = self._cpu_of_others - cpu_of_the_reaped(self.sandbox.pid)
+            deadline = min(deadline, trio.current_time() + _CPU_PAUSE)
         with trio.CancelScope(deadline=deadline) as self._waiting:
             if self.mark:
                 await trio.sleep_forever()
@@ -258,17 +266,20 @@ class Keeper(GuardedSandbox):
     async def _carry_out(self, selection: marks.Selection, why: Stop) -> None:
         if self.failure:  # the sandbox is closed, and its pid may be another process's
             return
-        found = await marks.end(self.sandbox.pid, selection, signal.SIGTERM, signal.SIGKILL)
-        if found is not False and why != SESSION_CLOSED:
-            cause = why.message.removeprefix("The command was ended").removeprefix(
-                "The command was stopped"
-            )
-            self.notices.append(
-                _ENDED + cause.replace(" its ", " their ").replace(" it ", " they ")
-            )
+        # The CPU time of those that end now must be charged neither to a command nor to the rest.
+        root, running = self.sandbox.pid, self._services.running
+        meters = {c.meter: c.meter.cpu_before for c in running if c.sandbox is self.sandbox}
+        before = cpu_of_the_reaped(root)
+        for meter in meters:
+            meter.cpu_before = math.inf
+        found = await marks.end(root, selection, signal.SIGTERM, signal.SIGKILL)
+        self._cpu_of_others += (used := max(cpu_of_the_reaped(root) - before, 0))
+        for meter, cpu_before in meters.items():
+            meter.cpu_before = cpu_before + used
         if found is None:
-            self._is_doomed = True
-            await self.sandbox.aclose()
+            await self.end(Unavailable("some of them could not be stopped", "start them again"))
+        elif found and why != SESSION_CLOSED:
+            self.notices.append(_notice(why))
 
     async def _forget_the_ended(self) -> None:
         """Drop the permits of commands that have nothing left, so that they do not pile up."""
@@ -322,6 +333,14 @@ class _InHistory(Operation):
 
     async def run(self, begin: Begin) -> Result:
         raise NotImplementedError("survivors are running already")
+
+
+def _notice(why: Stop) -> str:
+    """Say of survivors what `why` says of a command."""
+    cause = re.sub(r"^The \w+ was (ended|stopped)", "", why.message)
+    if why.status is Status.TIMEOUT or cause == why.message:
+        return f"{_ENDED} with their command."
+    return _ENDED + cause.replace(" its ", " their ").replace(" it ", " they ")
 
 
 def _expiry(permit: Permit) -> float:

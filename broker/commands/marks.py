@@ -31,12 +31,12 @@ def descending() -> Iterator[int]:
 
 
 def of(pid: int) -> int:
-    """Return a process's mark, or 0 if it has gone."""
+    """Return a process's mark, which is at least 1, or 0 if it has gone."""
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         with open(f"/proc/{pid}/limits", "rb") as limits:
             hard = [line.split()[4] for line in limits if line.startswith(b"Max file locks")]
         if hard and hard[0].isdigit():
-            return int(hard[0])
+            return max(int(hard[0]), 1)
     return 0
 
 

@@ -36,7 +36,7 @@ from stockade.broker.commands.watchdog import Meter
 from stockade.broker.events import Event, EventKind, Stream
 from stockade.broker.lifecycle import Begin
 from stockade.broker.network.connections import Observer
-from stockade.broker.result import Denial, Result, Status, Stop, Usage
+from stockade.broker.result import BACKGROUND_ENDED, Denial, Result, Status, Stop, Usage
 from stockade.policy import limits
 from stockade.policy.access import Widening
 from stockade.policy.actions import Run
@@ -51,15 +51,15 @@ if TYPE_CHECKING:
 Attendant = Callable[["RunningCommand"], Awaitable[None]]
 """Runs beside a job or a shell from when it starts, and is cancelled when it ends."""
 
-LEFT_RUNNING = (
-    "Background processes were still running when the command exited, and were ended; "
-    "to keep one, start it as a job, or set `keep_processes`."
+_LEFT_RUNNING = (
+    f"{BACKGROUND_ENDED} when the command exited; to keep one, start it as a job, or set "
+    "`keep_processes`."
 )
 _ENDED_WITH_APPROVALS = (
-    "Background processes were ended when the command exited, as they would have kept what was "
+    f"{BACKGROUND_ENDED} when the command exited, as they would have kept what was "
     "approved for it alone; to keep one, start it as a job, or without `read`, `write` and `hosts`."
 )
-_ENDED_WITH_SHELL = "Background processes were ended with the shell."
+_ENDED_WITH_SHELL = f"{BACKGROUND_ENDED} with the shell."
 _APART = (
     "Processes that earlier commands left are still running, but this command could not see or "
     "signal them, as the policy or a root has changed since they started."
@@ -203,7 +203,7 @@ class RunningCommand(GuardedSandbox):
             seconds = result.usage.cpu_seconds if result.usage else self.meter.cpu
             result.usage = Usage(seconds, self.meter.peak_memory)
         if process.exit and process.exit.others and not (self._keeper or process.stopped):
-            widened = _ENDED_WITH_APPROVALS if self._confinement.keep_processes else LEFT_RUNNING
+            widened = _ENDED_WITH_APPROVALS if self._confinement.keep_processes else _LEFT_RUNNING
             self.notices.append(_ENDED_WITH_SHELL if launch.is_shell else widened)
         result.denials = denials if self._keeper else self._connections.denials
         self.notices += process.notices

@@ -1,6 +1,8 @@
 """Output is kept within bounds, and can be had as it comes."""
 
+import copy
 import json
+import pickle
 
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
@@ -42,6 +44,16 @@ async def test_invalid_bytes_are_flagged_and_a_split_character_survives(run):
     result = await run(r"printf '\xff\0\xc3'; sleep 0.05; printf '\xa9'")
     assert result.lossy
     assert json.loads(json.dumps(result.to_dict()))["stdout"] == "\ufffd\0é"
+    for each in (
+        result,
+        copy.copy(result),
+        copy.deepcopy(result),
+        pickle.loads(pickle.dumps(result)),
+    ):
+        assert (each, each.stdout_bytes, each.stderr_bytes) == (result, b"\xff\0\xc3\xa9", b"")
+    assert "stdout_bytes" not in result.to_dict()
+    result.stdout = "é"
+    assert result.stdout_bytes == "é".encode()
 
 
 async def test_output_is_streamed_before_the_command_ends(scratch, run):

@@ -1,10 +1,12 @@
 """What a command leaves running is kept under every guarantee, or is ended with a notice."""
 
+import sys
+
 import pytest
 import trio
 
 import stockade
-from support.processes import eventually, run_into_timeout
+from support.processes import eventually, run_into_timeout, started
 
 SERVER = """
 import os, socket
@@ -25,6 +27,15 @@ import socket
 unix = socket.socket(socket.AF_UNIX); unix.connect("/tmp/server")
 tcp = socket.create_connection(("127.0.0.1", int(open("port").read())))
 print((unix.recv(9) + tcp.recv(9)).decode())
+"""
+BROKER = """
+import stockade, sys, trio
+async def main():
+    async with stockade.open_session(".", backend=sys.argv[1], keep_processes=True) as session:
+        await session.run("setsid sleep 61 &")
+        open("kept", "w").close()
+        await trio.sleep(60)
+trio.run(main)
 """
 # Runs each line that the test writes to the pipe `orders`, while no command is running.
 AGENT = "mkfifo orders; (exec 3<>orders; while read -r line <&3; do eval $line; done) &"
@@ -49,11 +60,11 @@ async def test_servers_outlive_their_commands_and_die_with_the_session(scratch, 
     async with open_session(keep_processes=True) as session:
         assert (await session.run("true")).ok
         assert not session._runner.has_processes
-        started = await session.run(
-            "nohup sleep 61 > /dev/null 2>&1 & echo $! > pid; setsid sleep 62 & (setsid sleep 63 &);"
+        first = await session.run(
+            "nohup sleep 61 &> /dev/null & echo $! > pid; setsid sleep 62 & (setsid sleep 63 &)\n"
             "python3 server.py & until [ -S /tmp/server ]; do sleep 0.01; done; echo started"
         )
-        assert (started.status, started.stdout, started.notices) == ("ok", "started\n", [])
+        assert (first.status, first.stdout, first.notices) == ("ok", "started\n", [])
         assert session._runner.has_processes
         served = await session.run(["python3", "-c", CLIENT])
         assert (served.stdout, served.stderr) == ("served served \n", "")
@@ -149,3 +160,29 @@ async def test_without_the_key_a_result_says_what_was_ended(scratch, open_sessio
         assert scratch.running("sleep") == []
         for quiet in ("yes | head -1", "echo a > >(cat)", "sleep 60 & kill -9 $!", "true &"):
             assert (await session.run(quiet)).notices == []
+
+
+async def test_survivors_die_when_the_broker_is_killed(scratch, backend):
+    with started([sys.executable, "-I", "-c", BROKER, backend], cwd=scratch.workspace) as broker:
+        assert await eventually((scratch.workspace / "kept").exists)
+        assert await eventually(lambda: sleeping(scratch) == ["61"])
+        broker.kill()
+    assert await eventually(lambda: not scratch.running("sleep"))
+
+
+@pytest.mark.parametrize("backend", ["linux"])
+async def test_a_new_policy_and_a_job_leave_survivors_alone(scratch, open_session):
+    extra = scratch.workspace.parent / "extra"
+    extra.mkdir()
+    async with open_session(keep_processes=True, limits={"cpu": 0.3}) as session:
+        await session.run("umask 077; : > private; sleep 60 &")
+        usual = await session.run("umask; pwd")
+        assert usual.stdout == scratch.host("umask; pwd")
+        await session.run("(while :; do :; done) &")
+        assert await eventually(lambda: not session._runner.has_processes)
+        assert "limit on CPU time" in (await session.run("sleep 61 &")).notices[0]
+        assert (await (await session.start("sleep 62 &")).wait()).notices == []
+        await session.set_policy(write=[extra])
+        result = await session.run(["touch", extra / "new"])
+        assert result.ok and "still running" in result.notices[0]
+        assert await eventually(lambda: sleeping(scratch) == ["61", "62"])
