@@ -308,6 +308,17 @@ class Layered(Backend, Protocol):
         """Show another session's overlay at the same place."""
 
 
+@runtime_checkable
+class Adapting(Backend, Protocol):
+    """A Backend that has more than one way to serve a session, each with a loopback of its own."""
+
+    def expect(self, confinement: Confinement) -> None:
+        """Learn what is about to be opened, before `lacks` and `socket` are called for it.
+
+        Raises `Unavailable` if the session is already being served in a way that cannot give it.
+        """
+
+
 _BASE_FIELDS = frozenset(
     {
         *("readable", "writable", "read_only", "hidden", "pinned", "links", "private", "system"),

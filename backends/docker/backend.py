@@ -1,4 +1,8 @@
-"""The `docker` backend. One container holds the session's loopback, and each sandbox is another."""
+"""The `docker` backend serves a session in one of two ways, and keeps to the first that it uses.
+
+Usually one container holds the session's loopback, and each sandbox is another. A session that
+needs `root`, `sources` or an overlay is passed on to `nested`.
+"""
 
 import functools
 import os
@@ -12,6 +16,7 @@ from msgspec.structs import replace
 
 from stockade.backends.interface import (
     OtherSystem,
+    Overlay,
     Protection,
     Sandbox,
     Site,
@@ -24,23 +29,64 @@ from stockade.policy.confinement import Confinement, Network
 if TYPE_CHECKING:
     from stockade.backends.docker.container import Container
     from stockade.backends.docker.engine import Engine
+    from stockade.backends.docker.nested import NestedBackend
     from stockade.backends.docker.plan import Mounts
 
-_USUAL_SOCKETS = ("/var/run/docker.sock", "/run/docker", "/run/containerd")
+_SAMPLED = (
+    "with `root`, `workdir` or an overlay, docker samples the limits on memory and processes; for "
+    "hard ones, use the backend linux with a delegated cgroup"
+)
 _NOT_BOUND = ("/proc", "/sys", "/dev")
 
 
 class DockerBackend:
     name = "docker"
-    enforces = ENFORCED | {"image"}
+    enforces = ENFORCED | {"image", "root", "sources"}
 
     def __init__(self, site: Site) -> None:
         self._site, self._folder = site, f"{site.folder}/docker"
         self._engine: Engine | None = None
         self._network: Container | None = None
         self._turn, self._mediation = trio.Lock(), Mediation()
+        self._has_containers = self._is_nested = False
+        self._nested: NestedBackend | None = None
+
+    def expect(self, confinement: Confinement) -> None:
+        if confinement.root or confinement.sources:
+            self._choose_nested()
+
+    def _choose_nested(self) -> None:
+        if self._has_containers:
+            raise Unavailable(
+                "a session that began in plain containers cannot take on `root` or an overlay",
+                "open another session with this policy",
+            )
+        self._is_nested = True
+        self.enforces = self.enforces - {"image"}  # from now on one comes as an overlay
+
+    async def _nested_backend(self) -> "NestedBackend":
+        self._choose_nested()
+        async with self._turn:
+            with starting():
+                engine = await self._connected()
+            from stockade.backends.docker.nested import NestedBackend
+
+            self._nested = self._nested or NestedBackend(self._site, engine, self._folder)
+            return self._nested
+
+    async def mount(self, overlay: Overlay) -> int:
+        return await (await self._nested_backend()).mount(overlay)
+
+    async def lend(self, place: str) -> int:
+        return await (await self._nested_backend()).lend(place)
+
+    async def attach(self, place: str, tree: int) -> None:
+        await (await self._nested_backend()).attach(place, tree)
 
     def lacks(self, confinement: Confinement) -> Mapping[Protection, str]:
+        if self._is_nested:
+            lacking = self._nested.lacks(confinement) if self._nested else {}
+            return {**lacking, Protection.HARD_LIMITS: _SAMPLED}
         info = self._engine.info if self._engine else None
         if info is None or (info.get("MemoryLimit") and info.get("PidsLimit")):
             return self._mediation.lacks()
@@ -69,18 +115,25 @@ class DockerBackend:
                 image = await trio.to_thread.run_sync(engine.empty_image, ())
                 nothing = plan.Mounts({}, {}, {})
                 self._network = await container.start(
-                    engine, self._folder, image, "hold_loopback", nothing, NetworkMode="none"
+                    engine, self._folder, image, "init:hold_loopback", nothing, NetworkMode="none"
                 )
             return self._network
 
     async def socket(self, family: int) -> socket.socket | None:
+        if self._is_nested:
+            return await (await self._nested_backend()).socket(family)
         with starting():
+            self._has_containers = True
             holder = await self._loopback()
             from stockade.backends.launcher.host import client
 
             return await client.borrow_socket(holder.channel, family)
 
     async def open(self, confinement: Confinement, proxy_port: int) -> Sandbox:
+        self.expect(confinement)
+        if self._is_nested:
+            return await (await self._nested_backend()).open(confinement, proxy_port)
+        self._has_containers = True
         with starting():
             network = "host"
             if confinement.network is Network.PRIVATE:
@@ -105,7 +158,7 @@ class DockerBackend:
         )
         lifeline = protocol.Descriptor(self._site.lifeline)
         request = protocol.StartLauncher(
-            plan.for_launcher(confinement, is_mediated=is_mediated), _umask(), lifeline
+            plan.for_launcher(confinement, is_mediated=is_mediated), container.umask(), lifeline
         )
         limits = (
             {}
@@ -114,7 +167,7 @@ class DockerBackend:
         )
         limits |= plan.device_settings(confinement)
         started = await container.start(
-            engine, self._folder, image, "launch", layout, NetworkMode=network, **limits
+            engine, self._folder, image, "init:launch", layout, NetworkMode=network, **limits
         )
         sandbox = container.DockerSandbox(started, asked, layout, is_mediated)
         try:
@@ -135,14 +188,11 @@ class DockerBackend:
         entries = [f"/{name}" for name in sorted(os.listdir("/"))] if not asked.private else []
         links = [(path, os.readlink(path)) for path in entries if os.path.islink(path)]
         top_level = [p for p in entries if not os.path.islink(p) and p not in _NOT_BOUND]
-        sockets = {
-            os.path.realpath(p) for p in (engine.socket, *_USUAL_SOCKETS) if os.path.exists(p)
-        }
         if asked.image and not asked.private:
             raise Unavailable(
                 "full-access shows the host's files, not an image's", "remove `image`"
             )
-        mounted = confinement = plan.in_container(asked, top_level, sorted(sockets))
+        mounted = confinement = plan.in_container(asked, top_level, engine.sockets())
         if is_mediated:
             confinement = path_rules.mediated(confinement)
             # A container cannot pin a link, which the mediator does.
@@ -163,6 +213,8 @@ class DockerBackend:
 
     async def aclose(self) -> None:
         await self._drop_loopback()
+        if self._nested:
+            await self._nested.aclose()
         if self._engine:
             await trio.to_thread.run_sync(self._engine.close)
 
@@ -172,9 +224,3 @@ def _has_gone(channel: socket.socket) -> bool:
         return not channel.recv(1, socket.MSG_PEEK)
     except BlockingIOError:
         return False
-
-
-def _umask() -> int:
-    """`os.umask` can read it only by changing it, for every thread."""
-    with open("/proc/self/status", "rb") as status:
-        return next(int(line.split()[1], 8) for line in status if line.startswith(b"Umask:"))

@@ -32,12 +32,20 @@ class Container(Struct):
         """Kill pid 1 and wait for it, even if the engine is down. The engine removes what is
         left.
         """
-        with contextlib.suppress(ProcessLookupError):
-            call("pidfd_send_signal", self.handle, signal.SIGKILL, None, 0)
+        self._signal()
         with trio.move_on_after(client.TIMEOUT, shield=True):
             await trio.lowlevel.wait_readable(self.handle)
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Kill pid 1 and let go of it, without waiting."""
+        self._signal()
         os.close(self.handle)
         os.close(self.root)
+
+    def _signal(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            call("pidfd_send_signal", self.handle, signal.SIGKILL, None, 0)
 
 
 class DockerSandbox(client.LaunchedSandbox):
@@ -75,28 +83,37 @@ class DockerSandbox(client.LaunchedSandbox):
 
 
 async def start(
-    engine: Engine, folder: str, image: str, function: str, layout: plan.Mounts, **more: Any
+    engine: Engine,
+    folder: str,
+    image: str,
+    function: str,
+    layout: plan.Mounts,
+    *,
+    starts_as_root: bool = False,
+    **more: Any,
 ) -> Container:
-    """Start a container that runs `function` of `init`, and return once its mounts are verified.
+    """Start a container that runs `module:function`, and return once its mounts are verified.
 
     `folder` is the backend's own, and `more` goes into the host settings. On failure or
-    cancellation the container is removed.
+    cancellation the container is removed. With `starts_as_root`, the function is also passed the
+    id of the user, whom it must have become before it calls the broker.
     """
     tools, path = await trio.to_thread.run_sync(runtime), f"{folder}/{os.urandom(4).hex()}"
     lent = {place: plan.Bind(source) for place, source in (tools.files | {SOCKET: path}).items()}
     host_settings = plan.host_settings(layout.binds | layout.rack | lent) | more
     if engine.uses_selinux:  # its label for containers may not reach the host's files or sockets
-        host_settings["SecurityOpt"] = ["no-new-privileges", "label=disable"]
+        host_settings["SecurityOpt"] = [*host_settings["SecurityOpt"], "label=disable"]
     if not engine.is_rootless:  # whose root is the caller
         # Not the engine's group, or a command could leave a setgid program that leads to root.
         groups = set(os.getgroups()) - {os.stat(engine.socket).st_gid}
         host_settings["GroupAdd"] = [str(group) for group in groups]
+    user = 0 if starts_as_root else os.getuid()
     settings = {
         "Image": image,
-        "Entrypoint": tools.command(function),
+        "Entrypoint": tools.command(function, *[os.getuid()] * starts_as_root),
         "Cmd": [],
         "Env": [f"{name}={value}" for name, value in tools.environment.items()],
-        "User": "0:0" if engine.is_rootless else f"{os.getuid()}:{os.getgid()}",
+        "User": "0:0" if engine.is_rootless else f"{user}:{os.getgid()}",
         "WorkingDir": "/",
         # The runtime still makes a namespace with a loopback. This skips the engine's own set-up of
         # it, which is a quarter of a session's start.
@@ -118,6 +135,12 @@ async def start(
                 raise
         finally:
             os.unlink(path)
+
+
+def umask() -> int:
+    """Return this process's umask. `os.umask` can read it only by changing it, for every thread."""
+    with open("/proc/self/status", "rb") as status:
+        return next(int(line.split()[1], 8) for line in status if line.startswith(b"Umask:"))
 
 
 async def _meet(

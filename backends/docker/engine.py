@@ -20,6 +20,7 @@ from docker.context.config import get_current_context_name
 from stockade.backends.interface import Unavailable
 
 LABEL = "stockade.session"
+_USUAL_SOCKETS = ("/var/run/docker.sock", "/run/docker", "/run/containerd")
 _REPOSITORY = "stockade-root"
 _ABANDONED_AFTER = 120  # seconds for which a container may be made but not started
 _START_IT = "start Docker, and let this user use it, or point DOCKER_HOST at its socket"
@@ -87,6 +88,11 @@ class Engine:
     @property
     def uses_selinux(self) -> bool:
         return "name=selinux" in (self.info.get("SecurityOptions") or ())
+
+    def sockets(self) -> list[str]:
+        """Return this engine's socket, and the usual places of others that are there now."""
+        found = filter(os.path.exists, (self.socket, *_USUAL_SOCKETS))
+        return sorted(set(map(os.path.realpath, found)))
 
     def empty_image(self, links: Sequence[tuple[str, str]]) -> str:
         """Return an image that holds only these links. It outlives the session if all are in /."""

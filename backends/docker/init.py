@@ -7,7 +7,7 @@ import os
 from stockade.backends.launcher import main, protocol, session_process, setup, syscalls
 
 
-def _call(path: str) -> _socket.socket:
+def connect(path: str) -> _socket.socket:
     """Connect to the broker, and send it this root, through which it checks the mounts."""
     broker = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
     broker.connect(path)
@@ -18,7 +18,7 @@ def _call(path: str) -> _socket.socket:
 
 def hold_loopback(path: str) -> None:
     """Hold the session's loopback, and lend sockets on it."""
-    broker = _call(path)
+    broker = connect(path)
     for request in session_process.requests(broker):
         assert isinstance(request, protocol.LendSocket)
         session_process.lend_socket(request)
@@ -27,7 +27,7 @@ def hold_loopback(path: str) -> None:
 
 def launch(path: str) -> None:
     """Wait for the plan, which comes once the mounts are checked, and become the launcher."""
-    broker = _call(path)
+    broker = connect(path)
     try:
         if isinstance(request := protocol.receive_request(broker), protocol.StartLauncher):
             os.umask(request.umask)

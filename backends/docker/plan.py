@@ -4,6 +4,7 @@ import os
 import resource
 import stat
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -17,11 +18,13 @@ from stockade.backends.launcher.host.seccomp import Reads
 from stockade.backends.launcher.plans import LauncherPlan
 from stockade.policy import paths
 from stockade.policy.confinement import Access, Confinement
+from stockade.policy.relocation import rebased
 
 RACK = f"{HOME}/pins"
 CGROUPS = "/sys/fs/cgroup"
 _OWN_TASKS = 2  # the launcher, and its thread for the mediator
 _THE_ENGINES = ("/proc", "/dev", CGROUPS)
+_UNSEEN = (None, Access.NONE)
 _LAUNCHER_MEMORY, _FEWEST_PROCESSES = 16 << 20, 16  # the runtime starts with several threads
 
 
@@ -57,15 +60,30 @@ class HostFacts(Struct, frozen=True):
         return f"{self.own}/closed-file"
 
 
-def in_container(
-    confinement: Confinement, top_level: Sequence[str], sockets: Sequence[str]
-) -> Confinement:
-    """Return the Confinement less what a container replaces, with the engine's sockets hidden."""
-    for path in set(sockets).intersection(confinement.sockets):
+def without_sockets(confinement: Confinement, sockets: Sequence[str]) -> Confinement:
+    """Return the Confinement with the engines' sockets hidden wherever a root would show them."""
+    table, sources = confinement.access(), dict(confinement.sources)
+    moved = {source: seen for seen, source in sources.items()}
+    places = {rebased(path, moved) for path in sockets if paths.nearest(path, moved)}
+    # What lies at a socket's own path in an image or a moved workspace is another file.
+    for path in sockets:
+        root = paths.nearest(path, {*confinement.readable, *confinement.writable}) or "/"
+        if root not in sources and paths.nearest(root, sources) in (None, "/"):
+            places.add(path)
+    for path in places.intersection(confinement.sockets):
         raise Unavailable(
             f"{path} is a container engine's socket, which no container is given",
             "remove it from `sockets`, or use another backend",
         )
+    shown = (p for p in places if table.get(paths.nearest(p, table) or "") not in _UNSEEN)
+    return replace(confinement, hidden=(*confinement.hidden, *sorted(shown)))
+
+
+def in_container(
+    confinement: Confinement, top_level: Sequence[str], sockets: Sequence[str]
+) -> Confinement:
+    """Return the Confinement less what a container replaces, with the engine's sockets hidden."""
+    confinement = without_sockets(confinement, sockets)
     readable, writable, hidden = confinement.readable, confinement.writable, confinement.hidden
     if "/" in readable:
         readable = (*(path for path in readable if path != "/"), *top_level)
@@ -75,9 +93,7 @@ def in_container(
     if confinement.image:
         readable = tuple(path for path in readable if path not in confinement.system)
     roots = (*readable, *writable)
-    table = confinement.access()
-    exposed = (s for s in sockets if table.get(paths.nearest(s, table) or "") is not Access.NONE)
-    hidden = tuple(p for p in (*hidden, *exposed) if paths.nearest(p, roots) or p in top_level)
+    hidden = tuple(p for p in hidden if paths.nearest(p, roots) or p in top_level)
     return replace(confinement, readable=readable, writable=writable, hidden=hidden)
 
 
@@ -157,7 +173,7 @@ def _mounts(binds: Mapping[str, Bind]) -> list[dict[str, object]]:
     ]
 
 
-def host_settings(binds: Mapping[str, Bind]) -> dict[str, object]:
+def host_settings(binds: Mapping[str, Bind]) -> dict[str, Any]:
     """As the engine's API names them."""
     return {
         "AutoRemove": True,
@@ -169,6 +185,23 @@ def host_settings(binds: Mapping[str, Bind]) -> dict[str, object]:
         "ReadonlyRootfs": True,
         "SecurityOpt": ["no-new-privileges"],
         "UsernsMode": "host",
+    }
+
+
+def lending_settings(user: int) -> dict[str, Any]:
+    """Return what the container of a session process is given. No command has any of it."""
+    return {
+        "CapAdd": [
+            "DAC_OVERRIDE",  # to load Stockade's code as user 0, whatever its modes
+            "SETUID" if user else "SETFCAP",  # to become the user, or else to map user 0
+            "SYS_CHROOT",  # to join the broker's mount namespace
+            "SYS_ADMIN",  # for that too, and to make a user namespace where users may not
+        ],
+        # The engine's profiles forbid mounts. Each sandbox loads a filter of its own.
+        "SecurityOpt": ["no-new-privileges", "seccomp=unconfined", "apparmor=unconfined"],
+        "PidMode": "host",  # the broker finds and samples a sandbox by its process id
+        "DeviceCgroupRules": ["c *:* rw", "b *:* rw"],  # a sandbox shows only those granted
+        "NetworkMode": "none",
     }
 
 

@@ -14,7 +14,7 @@ from stockade.backends.interface import Unavailable
 
 HOME = "/.stockade"
 SOCKET = f"{HOME}/socket"
-_INIT = "stockade.backends.docker.init"
+_PACKAGE = "stockade.backends.docker"
 
 
 class Runtime(Struct, frozen=True):
@@ -23,14 +23,16 @@ class Runtime(Struct, frozen=True):
     python: list[str]
     environment: dict[str, str]
 
-    def command(self, function: str) -> list[str]:
-        code = f"from {_INIT} import {function}; {function}({SOCKET!r})"
+    def command(self, function: str, *numbers: int) -> list[str]:
+        """Return a command that calls `module:function` of this package, with the socket's path."""
+        module, _, name = function.partition(":")
+        code = f"from {_PACKAGE}.{module} import {name}; {name}(*{(SOCKET, *numbers)!r})"
         return [*self.python, "-B", "-P", "-S", "-c", code]
 
 
 @functools.cache
 def runtime() -> Runtime:
-    lister = interpreter.command(f"{_INIT}:list_libraries")
+    lister = interpreter.command(f"{_PACKAGE}.init:list_libraries")
     listed = subprocess.run(lister, env={}, cwd="/", stdin=subprocess.DEVNULL, capture_output=True)
     if listed.returncode:
         raise Unavailable("the container's launcher does not start", "reinstall Stockade")

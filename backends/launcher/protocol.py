@@ -9,7 +9,7 @@ sides can differ if Stockade is upgraded under a running broker, so each checks 
     supervisor          MountPlan                                 Ready or Failed
     mediator            MediatorRules                             Ready or Failed
                         AddTerminal                               none
-    container's pid 1   StartLauncher, LendSocket                 Ready or Failed
+    container's pid 1   StartLauncher, StartSession, LendSocket   Ready or Failed
     launcher            Run                                       Attempt, Named, Question; Exited
                         (none, while it keeps processes)          the same reports; Emptied
                         SetPathRules                              Ready
@@ -103,6 +103,18 @@ class StartLauncher(NamedTuple):
     umask: int
     lifeline: Descriptor
     """Held open until every process in the container is dead. See `Site.lifeline`."""
+
+
+class StartSession(NamedTuple):
+    """Join these namespaces of the broker's, reply with the root, and become a session process."""
+
+    namespaces: list[Descriptor]
+    broker_pid: int
+    has_private_network: bool
+    umask: int
+    open_files: tuple[int, int]
+    """The soft and the hard limit."""
+    lifeline: Descriptor
 
 
 class Run(NamedTuple):
@@ -229,7 +241,7 @@ class Question(NamedTuple):
 
 _NewRules = SetPathRules | plans.MountPlan | plans.MediatorRules
 MountRequest = MountOverlay | LendMount | AttachMount
-_Start = OpenSandbox | LendSocket | StartLauncher | MountRequest
+_Start = OpenSandbox | LendSocket | StartLauncher | StartSession | MountRequest
 Request = _Start | Run | Signal | ForgetAttempts | AddTerminal | _NewRules
 Reply = Ready | Failed | Exited | Emptied | Attempt | Named | Linked | Question
 

@@ -3,6 +3,7 @@
 import os
 import socket
 from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 from stockade.backends.interface import Overlay, Protection, Sandbox, Site, Unavailable, starting
 from stockade.backends.launcher.host.backend import ForkingBackend, SessionProcess
@@ -16,6 +17,9 @@ from stockade.backends.launcher.protocol import (
     send_request,
 )
 from stockade.policy.confinement import Confinement, Network
+
+if TYPE_CHECKING:
+    from stockade.backends.linux.sandbox import NamespaceSandbox
 
 
 class LinuxBackend(ForkingBackend):
@@ -73,11 +77,14 @@ class LinuxBackend(ForkingBackend):
             if self._with_overlay not in (None, process):
                 cause = "the process that held the session's files was killed"
                 raise Unavailable(cause, "open another session")
-            from stockade.backends.linux.sandbox import NamespaceSandbox
-
-            sandbox = NamespaceSandbox(confinement, is_mediated=is_mediated)
+            sandbox = self._new_sandbox(confinement, is_mediated)
             await sandbox.build(process, sandbox.plan(confinement), confinement.limits)
             return sandbox
 
         with starting():
             return await self._mediation.open(confinement, build)
+
+    def _new_sandbox(self, confinement: Confinement, is_mediated: bool) -> "NamespaceSandbox":
+        from stockade.backends.linux.sandbox import NamespaceSandbox
+
+        return NamespaceSandbox(confinement, is_mediated=is_mediated)

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from stockade.backends import registry
 from stockade.backends.interface import (
+    Adapting,
     Backend,
     Layered,
     OtherSystem,
@@ -197,6 +198,8 @@ class Pool:
         raise Unavailable(f"no backend can enforce this policy ({causes})", remedy)
 
     async def _open(self, backend: Backend, confinement: Confinement) -> PooledSandbox:
+        if isinstance(backend, Adapting):
+            backend.expect(relocated(confinement))
         fields = unknown_fields(backend, relocated(confinement))
         if unknown := ", ".join(f"`{_KEYS.get(field, field)}`" for field in fields):
             remedy = f"use a backend that enforces {unknown}, or remove that from the policy"

@@ -276,7 +276,7 @@ class Environment:
             fork._relocate(workdir)
         elif policy.has_defaults:
             with contextlib.suppress(Unavailable):  # the fork's workspace has its own path then
-                await fork._sandboxes.with_layers(relocate, False)
+                await fork._sandboxes.with_layers(relocate, policy.root)
         fork.seed, fork._made_for = None, self._made_for
 
     async def _freeze(self, workdir: str) -> bool:
@@ -299,7 +299,8 @@ class Environment:
             self._relocate(workdir)
 
         with contextlib.suppress(Unavailable):
-            await sandboxes.with_layers(mount, False)
+            policy = self._policy()
+            await sandboxes.with_layers(mount, bool(policy.root or policy.workdir))
         return self.is_overlay
 
     async def stop_forking(self) -> None:

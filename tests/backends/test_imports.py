@@ -14,7 +14,7 @@ LINUX_BACKENDS = {"linux", "landlock", "docker"}
 
 
 @pytest.mark.parametrize("package", ["launcher", *sorted(LINUX_BACKENDS)])
-def test_no_package_imports_another_linux_backend(package):
+def test_no_package_imports_another_linux_backend_but_docker_imports_linux(package):
     imported = set()
     for file in Path(backends.__path__[0], package).rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
@@ -23,10 +23,12 @@ def test_no_package_imports_another_linux_backend(package):
                 imported |= {prefix + alias.name for alias in node.names}
     siblings = {name.split(".")[2] for name in imported if name.startswith("stockade.backends.")}
     assert "launcher" in siblings
-    assert siblings & LINUX_BACKENDS <= {package}
+    assert siblings & LINUX_BACKENDS <= {package, *(["linux"] if package == "docker" else [])}
 
 
-@pytest.mark.parametrize("module", ["linux.supervisor", "landlock.supervisor", "docker.init"])
+@pytest.mark.parametrize(
+    "module", ["linux.supervisor", "landlock.supervisor", "docker.init", "docker.lent_namespaces"]
+)
 def test_a_helper_loads_only_the_standard_library_and_the_backends(module):
     *python, code = interpreter.command("os:getpid")
     code += f"; import stockade.backends.{module}; print(*sys.modules)"
