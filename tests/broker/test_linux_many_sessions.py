@@ -161,6 +161,7 @@ def temporary():
     return stockade.open_session(temporary=True, backend="linux")
 
 
+@pytest.mark.timeout(12 * HANG_LIMIT)
 def test_five_hundred_sessions_run_at_once_under_the_usual_limits(scratch):
     lines = output_of(scratch, [*OWN_LIMITS, INOTIFY + FIVE_HUNDRED], 10 * HANG_LIMIT)
     assert lines == ["127 instances are free", str({("1024\n", True): 500})]

@@ -120,12 +120,17 @@ class _ForkedProcess(SessionProcess):
     async def aclose(self) -> None:
         """Ask the process to exit, and kill it after ten seconds. This cannot be cancelled."""
         with contextlib.ExitStack() as stack, trio.move_on_after(_EXIT_SECONDS, shield=True):
-            stack.callback(self.close)
+            stack.callback(self.channel.close)
             pidfd = await self._open_pidfd()
             if pidfd is not None:
                 stack.callback(_kill_and_close, pidfd)
             self.channel.shutdown(socket.SHUT_WR)
             await trio.lowlevel.wait_readable(self.channel if pidfd is None else pidfd)
+        try:
+            with trio.CancelScope(shield=True):  # its last user may wait for the server's exit
+                await trio.to_thread.run_sync(_servers.release, self._server)
+        except RuntimeError:  # no more threads
+            _servers.release(self._server)
 
     async def _open_pidfd(self) -> int | None:
         """Return a pidfd of the process, whose pid the fork server has sent on the channel."""

@@ -134,7 +134,7 @@ async def test_a_lower_limit_ends_a_job_and_holds_for_the_next_command(open_sess
 
 
 async def test_a_command_whose_limits_cannot_be_checked_is_ended(open_session, monkeypatch):
-    def fail(trees):
+    def fail(trees, is_sample):
         raise OSError("no descriptors")
 
     monkeypatch.setattr("stockade.broker.commands.process_tree.of_trees", fail)
