@@ -64,7 +64,7 @@ class HostView:
             return None
         if private and paths.SHADOWED and paths.nearest(path, private.shadows):
             own = rebased(path, private.shadows)
-            if not paths.nearest(path, self.policy.readable) and os.path.lexists(own):
+            if not paths.nearest(path, self.policy.readable) and filesystem.exists_exactly(own):
                 return None
         return path
 

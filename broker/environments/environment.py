@@ -191,7 +191,7 @@ class Environment:
                 needed |= {defaults.image_home(policy.root): 0o700, relocation.workdir: 0o755}
             furnishing.make_folders(session.files, needed)
             furnishing.furnish(session.files, defaults.image_home(False))
-            self.notices += _rules_that_miss_the_image(policy, session.files)
+            self.notices += (*image.notices, *_rules_that_miss_the_image(policy, session.files))
 
         is_needed = bool(policy.root or policy.workdir or reference.startswith("/"))
         await sandboxes.with_layers(mount, is_needed or self.is_overlay)

@@ -133,7 +133,7 @@ class View:
             return path
         private = self._shadows[shadow] + path.removeprefix(shadow)
         leads_to_root = any(paths.within(root, path) for root in (*self._roots, *self._moved))
-        if path == shadow or (os.path.lexists(private) and not leads_to_root):
+        if path == shadow or (filesystem.exists_exactly(private) and not leads_to_root):
             return private
         # A folder that only the host has, or that the session has only as the way to a root, is
         # meant as the host's. Saying so is better than making a private double of it.
@@ -149,7 +149,8 @@ class View:
         for step in paths.lineage(os.path.dirname(path)):
             if step == shadow or any(paths.within(root, step) for root in self._roots):
                 break
-            if os.path.isdir(self._shadows[shadow] + step.removeprefix(shadow)):
+            own = self._shadows[shadow] + step.removeprefix(shadow)
+            if os.path.isdir(own) and filesystem.exists_exactly(own):
                 return False
         return True
 

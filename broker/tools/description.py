@@ -22,10 +22,17 @@ def describe(policy: Policy, can_ask: bool) -> str:
     said = [f"You work in {policy.workspace!r}, in a sandbox with the {policy.profile} profile."]
     said.append(f"You can read {listed(policy.read)} and the system's tools.")
     said.append(f"You can write {listed(policy.write)}." if policy.write else "You cannot write.")
+    if policy.image:
+        said.append(f"The system is a container image{', and you are root' * policy.root}.")
+    if policy.keep_processes:
+        said.append("Background processes keep running after their command.")
     if policy.has_defaults:
+        protected = (
+            "Credentials and .env files are hidden, and git's config and hooks are read-only"
+        )
         said.append(
-            "HOME and /tmp are private to this session. Credentials and .env files are hidden, and "
-            "git's config and hooks are read-only. Any other path "
+            "HOME and /tmp are private to this session. "
+            f"{'Credentials are hidden' if policy.is_temporary else protected}. Any other path "
             f"{asking if policy.outside is Effect.ASK else 'is denied'}."
         )
     for label, values in (

@@ -27,7 +27,7 @@ def check(data: bytes) -> None:
         return
     path = reading.need.path
     sent = path.encode() + reading.query
-    assert data.endswith(sent) or data.endswith(sent[1:])
+    assert data.endswith((sent, sent[1:]))
     assert dict(reading.headers)[b"Host"] == b"a.test"
     rule = RULES.match("GET", "a.test", 443, path)
     for _ in range(5):

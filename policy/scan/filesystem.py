@@ -76,6 +76,11 @@ def canonical(path: str) -> str:
     return resolve(path).real
 
 
+def exists_exactly(path: str) -> bool:
+    """Return whether something is at a path that leads through no link."""
+    return os.path.lexists(path) and canonical(above := os.path.dirname(path)) == above
+
+
 def open_folder(path: str, *, create: bool = False, mode: int = 0o777) -> int:
     """Open a canonical folder one component at a time. A link swapped in on the way fails."""
     top = (paths.nearest(path, MOUNT_LINKS) if MOUNT_LINKS else None) or "/"
