@@ -29,7 +29,10 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Task = TypeVar("Task")
 
-_proofs: dict[str, trial.Report] = {}
+_RACE_TRIES = 500
+"""The fewest that `stockade selftest` takes. At full length the races would hold a worker up."""
+
+_proofs: dict[tuple[str, bool], trial.Report] = {}
 _proving = threading.Lock()
 
 
@@ -90,7 +93,7 @@ def _run_episode(episode: Callable[..., Any], options: SessionOptions, task: Any
             backend = session.backend()
         except Unavailable as error:
             raise _refusal(worker, error) from None
-        _require_proof(backend, worker)
+        _require_proof(backend, session.has_root, worker)
         value = episode(session, task)
         if inspect.iscoroutine(value):
             value.close()
@@ -106,7 +109,7 @@ async def _run_async(
             backend = await session.backend()
         except Unavailable as error:
             raise _refusal(worker, error) from None
-        await asyncio.to_thread(_require_proof, backend, worker)
+        await asyncio.to_thread(_require_proof, backend, session.has_root, worker)
         return Outcome(await episode(session, task), session.policy_version, backend, worker)
 
 
@@ -118,21 +121,22 @@ def _name_of_worker() -> str:
     return place if worker.name == worker.address else f"{worker.name} ({place})"
 
 
-def _require_proof(backend: str, worker: str) -> None:
-    """Raise Unavailable unless the self-test has passed on this backend in this process.
+def _require_proof(backend: str, root: bool, worker: str) -> None:
+    """Raise Unavailable unless the self-test has passed in this process, on this backend and mode.
 
     A pass and a breach are final. Any other failure may be a passing one, such as a full disk, so
     the next episode tries again.
     """
-    remedy = f"run `stockade selftest --backend {backend}` there"
+    remedy = f"run `stockade selftest --backend {backend}{' --root' * root}` there"
+    prove = functools.partial(trial.prove, backend, race_tries=_RACE_TRIES, root=root)
     with _proving:
         try:
-            report = _proofs.get(backend) or trio.run(trial.prove, backend)
+            report = _proofs.get((backend, root)) or trio.run(prove)
         except OSError as error:
             cause = f"its self-test could not be set up ({error})"
             raise _refusal(worker, Unavailable(cause, remedy)) from error
         if report.passed or any(c.verdict is trial.Verdict.BREACHED for c in report.checks):
-            _proofs[backend] = report
+            _proofs[backend, root] = report
     if not report.passed:
         failed = [f"{c.name}: {c.detail}" for c in report.checks if not c.passed]
         found = " ".join(failed[:3]) or report.reason

@@ -71,6 +71,19 @@ with_path() {
     "$1" sh -c 'PATH=$0:$PATH; exec "$@"' "${@:2}"
 }
 
+# without_network HOME NAME=VALUE... COMMAND...: run other people's programs as an ordinary user,
+# with only these variables and a scratch home, in a network namespace that has only a loopback.
+without_network() {
+    local isolating=(--user --map-current-user --keep-caps)
+    local dropping=(--inh-caps=-all --ambient-caps=-all)
+    if is_root; then
+        isolating=() dropping=(--reuid nobody --regid "$(id -g nobody)" --clear-groups)
+    fi
+    install -d -o "$(as_ordinary_user id -u)" "$1"
+    PATH=$system_path unshare "${isolating[@]}" --net sh -c 'ip link set lo up && exec "$@"' - \
+        setpriv "${dropping[@]}" env -i HOME="$1" LANG=C.UTF-8 "${@:2}"
+}
+
 # Steps. One that fails does not stop the others; `finish` reports them all.
 
 failures=$(mktemp "$scratch/failures.XXXXXX")

@@ -59,9 +59,12 @@ def public_names():
     for module in (stockade.sync, stockade.aio):
         yield f"{module.__name__}: {' '.join(n for n in module.__all__ if n in ENTRY_POINTS)}"
         yield from (f"{module.__name__}.{n}" for n in module.__all__ if n not in ENTRY_POINTS)
+    for name in stockade.fleet.__all__:
+        yield from described(f"stockade.fleet.{name}", getattr(stockade.fleet, name))
     for path, command in commands():
         yield " ".join([path, *(word for each in command.params for word in each.opts)])
-    yield f"JSON-RPC: {' '.join(methods._Client(None, None, None).methods())}"
+    forks = methods._Forks(methods._Client(None, None, None), None, None)
+    yield f"JSON-RPC: {' '.join(forks.methods())}"
 
 
 def test_the_public_names_are_the_pinned_ones():

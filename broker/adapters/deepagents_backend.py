@@ -4,12 +4,11 @@ and `download_files`."""
 from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, FileUploadResponse
 from deepagents.backends.sandbox import BaseSandbox
 
-from stockade.broker.adapters.reports import remarks
+from stockade.broker.adapters.reports import exit_code, remarks
 from stockade.broker.bridges.sync import Session
 from stockade.broker.events import new_id
 from stockade.broker.files.reading import MAX_FILE_BYTES
 from stockade.broker.result import Result, Status
-from stockade.broker.terminal.exit_codes import status_of
 from stockade.policy.actions import Read, Write
 
 _ERRORS = {
@@ -35,15 +34,11 @@ class StockadeSandbox(BaseSandbox):
         return self._id
 
     def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
-        result = self._session.run(command, timeout=timeout or None)
+        result = self._session.run(command, timeout=timeout or None, merged=True)
         output = result.stdout + result.stderr
         if not result.ok:  # the file tools parse the output of a command that succeeds
             output += remarks(result)
-        return ExecuteResponse(
-            output,
-            status_of(result.status, result.signal, result.exit_code),
-            truncated=bool(result.truncated),
-        )
+        return ExecuteResponse(output, exit_code(result), truncated=bool(result.truncated))
 
     def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
         return [

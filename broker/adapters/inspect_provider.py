@@ -1,10 +1,11 @@
-"""This is Inspect AI's sandbox provider `stockade`. Its configuration is a policy file."""
+"""This is Inspect AI's sandbox provider `stockade`, configured by a policy file or by options."""
 
 import contextlib
 import errno
 import os
 import pwd
-from typing import Literal, overload
+import sys
+from typing import Any, Literal, overload
 
 from inspect_ai.util import (
     ExecResult,
@@ -12,15 +13,17 @@ from inspect_ai.util import (
     SandboxEnvironment,
     SandboxEnvironmentConfigType,
     SandboxEnvironmentLimits,
+    SandboxEnvironmentSpec,
     SandboxUnavailableError,
     SandboxUserUnsupportedError,
     sandboxenv,
 )
+from pydantic import BaseModel, ConfigDict
 
-from stockade.broker.adapters.reports import remarks
+from stockade.broker.adapters.reports import exit_code, remarks
 from stockade.broker.bridges.aio import Session, open_session
+from stockade.broker.options import SessionOptions
 from stockade.broker.result import Result, Status
-from stockade.broker.terminal.exit_codes import status_of
 from stockade.policy.actions import Read, Write
 from stockade.policy.errors import PolicyError
 
@@ -32,23 +35,50 @@ _ERRORS = {
 }
 
 
+class _Config(BaseModel):
+    """Inspect hashes a configuration and logs it, so it holds the options as JSON."""
+
+    model_config = ConfigDict(frozen=True)
+    options: str
+
+
+def sandbox(**options: Any) -> SandboxEnvironmentSpec:
+    """Return the `sandbox` for a task or a sample, from the keywords of a SessionOptions."""
+    text = SessionOptions(**{"temporary": True, **options}).to_json()
+    return SandboxEnvironmentSpec("stockade", _Config(options=text))
+
+
+def _options_of(config: SandboxEnvironmentConfigType | None) -> SessionOptions:
+    """Return a configuration's options, with what Inspect expects of any sandbox filled in."""
+    if isinstance(config, _Config):
+        options = SessionOptions.from_json(config.options)
+    elif isinstance(config, str | None):
+        options = SessionOptions(policy=config, temporary=True)
+    else:
+        raise PolicyError("Give a policy file's path, or use `stockade.inspect_ai.sandbox`.")
+    given = options.settings
+    return options.replace(
+        limits={"output": SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE, **given.get("limits", {})},
+        keep_processes=given.get("keep_processes", sys.platform == "linux" or None),
+    )
+
+
 class StockadeEnvironment(SandboxEnvironment):
     """Each sample has a session of its own, with a temporary workspace."""
 
-    def __init__(self, session: Session, closing: contextlib.AsyncExitStack) -> None:
+    def __init__(self, session: Session) -> None:
         super().__init__()
-        self._session, self._closing = session, closing
+        self.session = session
+
+    @classmethod
+    def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
+        return _Config(**config)
 
     @classmethod
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        if not isinstance(config, str | None):
-            raise PolicyError("The configuration of a stockade sandbox is a policy file's path.")
-        limits = {"output": SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE}
-        closing = contextlib.AsyncExitStack()
-        opening = open_session(policy=config, temporary=True, limits=limits)
-        return {"default": cls(await closing.enter_async_context(opening), closing)}
+        return {"default": cls(await open_session(_options_of(config)).open())}
 
     @classmethod
     async def sample_cleanup(
@@ -59,7 +89,7 @@ class StockadeEnvironment(SandboxEnvironment):
         interrupted: bool,
     ) -> None:
         for environment in environments.values():
-            await environment.as_type(cls)._closing.aclose()  # noqa: SLF001
+            await environment.as_type(cls).session.aclose()
 
     async def exec(
         self,
@@ -72,8 +102,8 @@ class StockadeEnvironment(SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> ExecResult[str]:
-        _refuse_another(user)
-        result = await self._session.run(cmd, cwd=cwd, env=env, stdin=input, timeout=timeout)
+        self._refuse_another(user)
+        result = await self.session.run(cmd, cwd=cwd, env=env, stdin=input, timeout=timeout)
         if result.status is Status.TIMEOUT:
             raise TimeoutError(result.message)
         if result.status is Status.UNAVAILABLE:
@@ -84,18 +114,13 @@ class StockadeEnvironment(SandboxEnvironment):
             limit = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR
             raise OutputLimitExceededError(limit, result.stdout + result.stderr)
         stderr = result.stderr + remarks(result)
-        return ExecResult(
-            result.ok,
-            status_of(result.status, result.signal, result.exit_code),
-            result.stdout,
-            stderr,
-        )
+        return ExecResult(result.ok, exit_code(result), result.stdout, stderr)
 
     async def write_file(
         self, file: str, contents: str | bytes, *, user: str | None = None
     ) -> None:
-        _refuse_another(user)
-        _raise_failure(await self._session.perform(Write(file, contents)), file)
+        self._refuse_another(user)
+        _raise_failure(await self.session.perform(Write(file, contents)), file)
 
     @overload
     async def read_file(
@@ -110,22 +135,27 @@ class StockadeEnvironment(SandboxEnvironment):
     async def read_file(
         self, file: str, text: bool = True, *, user: str | None = None
     ) -> str | bytes:
-        _refuse_another(user)
+        self._refuse_another(user)
         limit: int = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
-        result = await self._session.perform(Read(file, limit=limit, binary=True))
+        result = await self.session.perform(Read(file, limit=limit, binary=True))
         _raise_failure(result, file)
         if result.truncated:
             raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None)
         data = result.data or b""
         return data.decode() if text else data
 
-
-def _refuse_another(user: str | None) -> None:
-    if user not in (None, str(os.getuid())):
+    def _refuse_another(self, user: str | None) -> None:
+        if user is None:
+            return
+        uid = 0 if self.session.has_root else os.getuid()
         with contextlib.suppress(KeyError):
-            if pwd.getpwuid(os.getuid()).pw_name == user:
+            if user in (str(uid), pwd.getpwuid(uid).pw_name):
                 return
-        raise SandboxUserUnsupportedError(f"A Stockade sandbox cannot become the user {user!r}.")
+        if user != str(uid):
+            remedy = " Give the task `root`." * (user in ("root", "0"))
+            raise SandboxUserUnsupportedError(
+                f"A Stockade sandbox cannot become the user {user!r}.{remedy}"
+            )
 
 
 def _raise_failure(result: Result, file: str) -> None:

@@ -58,6 +58,7 @@ def attribute(kind: type[Inner], getter: Callable[[Inner], T]) -> T:
 
 class BaseSession(Facade[session.Session]):
     workspace = attribute(session.Session, lambda each: each.workspace)
+    workdir = attribute(session.Session, lambda each: each.workdir)
     profile = attribute(session.Session, lambda each: each.profile)
     policy_version = attribute(session.Session, lambda each: each.policy_version)
     has_history = attribute(session.Session, lambda each: each.has_history)

@@ -161,6 +161,10 @@ class Session(facade.BaseSession):
         opener = functools.partial(self._inner.child, workspace, profile)
         return Opening(self._portal, opener, reviewer=reviewer, **settings)
 
+    def fork(self) -> "Opening":
+        """Open a copy of this temporary session, as `stockade.Session.fork` does."""
+        return Opening(self._portal, self._inner.fork)
+
     def close(self) -> None:
         """End a session that `open()` returned, as `stockade.Session.aclose` does."""
         _wait(self._portal.submit(self._inner.aclose))
@@ -218,6 +222,7 @@ def open_session(
     reviewer: Reviewer | None = None,
     *,
     temporary: bool = False,
+    seed: Path | None = None,
     resolver: Resolver | None = None,
     **settings: Unpack[SettingKeywords],
 ) -> Opening:
@@ -226,6 +231,6 @@ def open_session(
     Callbacks are plain functions. Each call runs in a thread of its own, and may use the session.
     """
     opener = functools.partial(
-        session.open_session, workspace, profile, policy, backend, temporary=temporary
+        session.open_session, workspace, profile, policy, backend, temporary=temporary, seed=seed
     )
     return Opening(Portal(_in_a_thread), opener, reviewer=reviewer, resolver=resolver, **settings)

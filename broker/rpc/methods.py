@@ -8,8 +8,9 @@ from typing import Any, Literal, TypeVar
 import trio
 from msgspec import structs
 
+from stockade.backends.interface import Unavailable
 from stockade.broker import validation
-from stockade.broker.events import Answer, Event, Stream
+from stockade.broker.events import Answer, Event, Stream, new_id
 from stockade.broker.jobs.job import Job
 from stockade.broker.jobs.shell import Shell
 from stockade.broker.result import Result
@@ -34,6 +35,14 @@ class Initialize(Params, frozen=True):
     profile: str | None = None
     settings: dict[str, Any] = {}
     denials: bool = False
+
+
+class InFork(Params, frozen=True):
+    session: str | None = None
+
+
+class Close(Params, frozen=True):
+    session: str
 
 
 class Check(Params, frozen=True):
@@ -116,10 +125,65 @@ async def attend(session: Session, connection: Connection) -> None:
     async with trio.open_nursery() as nursery:
         client = _Client(session, connection, nursery)
         try:
-            await connection.serve(client.methods())
+            await connection.serve(_Forks(client, connection, nursery).methods())
         finally:
             await client.aclose()
         nursery.cancel_scope.cancel()
+
+
+class _Forks:
+    """Holds one client's forks, and sends each request to the one that its `session` names."""
+
+    def __init__(self, first: "_Client", connection: Connection, nursery: trio.Nursery) -> None:
+        self._first, self._connection, self._nursery = first, connection, nursery
+        self._open: dict[str, tuple[_Client, trio.CancelScope, trio.Event]] = {}
+
+    def methods(self) -> dict[str, Method]:
+        forwarded = {name: functools.partial(self._forward, name) for name in self._first.methods}
+        return {
+            **forwarded,
+            "fork": _typed(InFork, self._fork),
+            "close": _typed(Close, self._close),
+        }
+
+    def _find(self, name: object) -> "_Client":
+        if name is None:
+            return self._first
+        if not isinstance(name, str) or name not in self._open:
+            raise Invalid("session", "is none of this client's forks")
+        return self._open[name][0]
+
+    def _forward(self, name: str, identity: Identity, params: dict[str, Any]) -> Awaitable[object]:
+        return self._find(params.pop("session", None)).methods[name](identity, params)
+
+    async def _fork(self, params: InFork) -> object:
+        name, origin = new_id(), self._find(params.session)
+        origin.has_begun = True
+        fork = await self._nursery.start(self._hold, name, origin)
+        if isinstance(fork, Exception):
+            raise ValueError(str(fork))
+        return {"session": name, "workspace": fork.workspace, "workdir": fork.workdir}
+
+    async def _hold(self, name: str, origin: "_Client", task_status: trio.TaskStatus[Any]) -> None:
+        ended = trio.Event()
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(ended.set)
+            try:
+                session = await stack.enter_async_context(origin.session.fork())
+            except (PolicyError, Unavailable, OSError) as error:
+                task_status.started(error)
+                return
+            async with trio.open_nursery() as nursery:
+                client = _Client(session, self._connection, nursery)
+                self._open[name] = client, nursery.cancel_scope, ended
+                task_status.started(session)
+                await trio.sleep_forever()
+
+    async def _close(self, params: Close) -> None:
+        self._find(params.session)
+        _, scope, ended = self._open.pop(params.session)
+        scope.cancel()
+        await ended.wait()
 
 
 def _typed(kind: type[A], handler: Callable[[A], Awaitable[object]]) -> Method:
@@ -128,39 +192,40 @@ def _typed(kind: type[A], handler: Callable[[A], Awaitable[object]]) -> Method:
 
 class _Client:
     def __init__(self, session: Session, connection: Connection, nursery: trio.Nursery) -> None:
-        self._session, self._connection, self._nursery = session, connection, nursery
+        self.session, self._connection, self._nursery = session, connection, nursery
         self._shells: dict[str, Shell] = {}
         self._attached: dict[Identity, tuple[Job, trio.StrictFIFOLock]] = {}
-        self._options, self._has_begun = Initialize(), False
+        self._options, self.has_begun = Initialize(), False
 
     # These two are made when first used, by which time `initialize` has chosen the session.
     @functools.cached_property
     def _jobs(self) -> Jobs:
-        return Jobs(self._session.start)
+        return Jobs(self.session.start)
 
     @functools.cached_property
     def _toolbox(self) -> Toolbox:
         """The client's own, since other clients may share its session but not its shell or jobs."""
-        return Toolbox(self._session.perform, self._session.shell, self._jobs)
+        return Toolbox(self.session.perform, self.session.shell, self._jobs)
 
+    @functools.cached_property
     def methods(self) -> dict[str, Method]:
         def beginning(method: Method) -> Method:
             def call(identity: Identity, params: dict[str, Any]) -> Awaitable[object]:
-                self._has_begun = True
+                self.has_begun = True
                 return method(identity, params)
 
             return call
 
         others: dict[str, Method] = {
             "perform": self._perform,
-            "check": _typed(Check, lambda p: self._session.check(p.capability, p.resource)),
+            "check": _typed(Check, lambda p: self.session.check(p.capability, p.resource)),
             "tools": _typed(Tools, self._tools),
             "call_tool": _typed(CallTool, self._call_tool),
-            "checkpoint": _typed(Params, lambda p: self._session.checkpoint()),
-            "diff": _typed(Show, lambda p: self._session.diff(p.id, p.paths)),
-            "undo": _typed(TakeBack, lambda p: self._session.undo(p.id, p.paths, force=p.force)),
+            "checkpoint": _typed(Params, lambda p: self.session.checkpoint()),
+            "diff": _typed(Show, lambda p: self.session.diff(p.id, p.paths)),
+            "undo": _typed(TakeBack, lambda p: self.session.undo(p.id, p.paths, force=p.force)),
             "restore": _typed(
-                Restore, lambda p: self._session.restore(p.id, p.paths, force=p.force)
+                Restore, lambda p: self.session.restore(p.id, p.paths, force=p.force)
             ),
             "cancel": _typed(Cancel, self._cancel),
             "answer": _typed(Reply, self._answer),
@@ -184,24 +249,23 @@ class _Client:
         return {"initialize": _typed(Initialize, self._initialize), **begun}
 
     async def _initialize(self, options: Initialize) -> object:
-        if self._has_begun:
+        if self.has_begun:
             raise Failure(INVALID_REQUEST, "`initialize` comes once, before any other request.")
         is_listening = options.review or options.denials
         if is_listening or options.workspace or options.profile or options.settings:
             child = await self._nursery.start(self._hold_child, options)
             if isinstance(child, Exception):
                 raise ValueError(str(child))
-            self._session = child
+            self.session = child
         if options.review:
-            await self._session.offer_download_only()
+            await self.session.offer_download_only()
         if is_listening:
-            self._nursery.start_soon(
-                self._relay_events, self._session.events(review=options.review)
-            )
-        self._options, self._has_begun, session = options, True, self._session
+            self._nursery.start_soon(self._relay_events, self.session.events(review=options.review))
+        self._options, self.has_begun, session = options, True, self.session
         return {
             "protocol": PROTOCOL,
             "workspace": session.workspace,
+            "workdir": session.workdir,
             "profile": session.profile,
             "policy_version": session.policy_version,
             "description": session.describe(),
@@ -211,7 +275,7 @@ class _Client:
         """A session of the client's own, so that what it grants serves nobody else."""
         async with contextlib.AsyncExitStack() as stack:
             try:
-                opening = self._session.child(
+                opening = self.session.child(
                     options.workspace, options.profile, None, **options.settings
                 )
                 task_status.started(await stack.enter_async_context(opening))
@@ -234,10 +298,10 @@ class _Client:
 
     async def _perform(self, identity: Identity, action: dict[str, Any]) -> Result:
         sink = functools.partial(self._tell_output, identity) if self._options.output else None
-        return await self._session.perform(action, on_output=sink)
+        return await self.session.perform(action, on_output=sink)
 
     async def _tools(self, params: Tools) -> object:
-        return self._session.tools(jobs=params.jobs, strict=params.strict)
+        return self.session.tools(jobs=params.jobs, strict=params.strict)
 
     async def _call_tool(self, params: CallTool) -> object:
         return await self._toolbox.call(params.name, params.arguments, params.limit)
@@ -251,7 +315,7 @@ class _Client:
         answer = Answer(
             reply.approved, reply.scope, reply.expires_in, reply.note, reply.download_only
         )
-        return self._session.answer(reply.request, answer)
+        return self.session.answer(reply.request, answer)
 
     async def _attach(self, identity: Identity, fields: dict[str, Any]) -> Result | None:
         params = validation.convert(fields, Attach)
@@ -259,7 +323,7 @@ class _Client:
             raise Invalid("stdin", "cannot be in an attached action; send it with `input`")
 
         sink = functools.partial(self._tell_output, identity)
-        async with self._session.attach(
+        async with self.session.attach(
             params.action, on_output=sink, stdin=params.stdin, merged=params.merged
         ) as job:
             self._attached[identity] = job, trio.StrictFIFOLock()
@@ -317,7 +381,7 @@ class _Client:
         return self._jobs.listing()
 
     async def _open_shell(self, params: jobs.Place) -> object:
-        shell = await self._session.shell(**structs.asdict(params))
+        shell = await self.session.shell(**structs.asdict(params))
         if not shell.result:
             self._shells[shell.id] = shell
         return {"shell": None if shell.result else shell.id, "result": shell.result}

@@ -60,6 +60,8 @@ from stockade.policy.profiles import Approval as Approval
 from stockade.policy.profiles import Effect as Effect
 from stockade.policy.profiles import Profile as Profile
 from stockade.policy.rules.commands import CommandRule as CommandRule
+from stockade.policy.rules.git import GitRule as GitRule
+from stockade.policy.rules.http import HttpRule as HttpRule
 from stockade.policy.rules.routes import Route as Route
 from stockade.policy.settings import ExternalRule as ExternalRule
 from stockade.policy.settings import LimitSettings as LimitSettings

@@ -153,3 +153,19 @@ def test_a_cancelled_opening_leaves_nothing(is_open_already, scratch):
     (thread,) = asyncio.run(cancel())
     thread.join(30)
     assert not thread.is_alive()
+
+
+def test_blocking_and_asyncio_forks_outlive_their_origin(scratch):
+    (scratch.workspace / "a").write_text("seeded\n")
+    with stockade.sync.open_session(temporary=True, seed=scratch.workspace) as session:
+        fork = session.fork().open()
+    assert fork.run("cat a; pwd").stdout == f"seeded\n{fork.workdir}\n"
+    fork.close()
+
+    async def use():
+        async with stockade.aio.open_session(temporary=True, seed=scratch.workspace) as session:
+            async with session.fork() as fork:
+                await fork.run("echo more >> a")
+            return (await session.run("cat a")).stdout, fork.is_closed
+
+    assert asyncio.run(use()) == ("seeded\n", True)

@@ -222,3 +222,34 @@ def test_fuzzed_input_neither_crashes_it_nor_runs_an_action(scratch, rpc, seed):
     assert not scratch.holds("grep -rqs decision $XDG/state")
     rpc.call("perform", action="run", command="touch marker", timeout=HANG_LIMIT)
     assert os.listdir(scratch.workspace) and scratch.holds("grep -rqs decision $XDG/state")
+
+
+def test_a_temporary_session_is_seeded_and_forked(scratch):
+    (scratch.workspace / "a").write_text("seeded\n")
+    with on_stdio(scratch.outside, "--temporary", "--seed", scratch.workspace) as rpc:
+
+        def run(command, **where):
+            return rpc.call("perform", action="run", command=command, **where)["stdout"]
+
+        first = rpc.call("initialize")
+        assert run("echo first >> a; pwd") == f"{first['workdir']}\n"
+        one = rpc.call("fork")
+        run("echo one >> a", session=one["session"])
+        two = rpc.call("fork", session=one["session"])
+        slow = {"action": "run", "command": "sleep 60"}
+        waiting = rpc.send("attach", action=slow, session=one["session"])
+        rpc.take(method="attached")
+        rpc.call("close", session=one["session"])
+        assert rpc.take(id=waiting)["result"]["reason"] == "session_closed"
+        assert not os.path.exists(one["workspace"])
+        assert run("cat a", session=two["session"]) == "seeded\nfirst\none\n"
+        assert run("cat a") == "seeded\nfirst\n"
+        assert (
+            rpc.error("tools", session=one["session"]) == rpc.error("tools", session=[]) == -32602
+        )
+    assert not os.path.exists(first["workspace"]) and not os.path.exists(two["workspace"])
+    assert (scratch.workspace / "a").read_text() == "seeded\n"
+
+
+def test_a_session_that_is_not_temporary_is_not_forked(rpc):
+    assert rpc.error("fork") == -32602

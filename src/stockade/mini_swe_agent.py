@@ -1,0 +1,5 @@
+"""Stockade as an environment for mini-swe-agent."""
+
+from stockade.broker.adapters.mini_swe_environment import StockadeEnvironment
+
+__all__ = ["StockadeEnvironment"]
