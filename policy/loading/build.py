@@ -254,7 +254,9 @@ def _environment(
     profile: Profile, entries: Iterable[str], host: HostEnvironment, *, has_image: bool
 ) -> tuple[tuple[str, str], ...]:
     """Return the variables that the profile passes on from the host, with the `env` entries."""
-    passed = host.environ if profile is Profile.FULL_ACCESS else defaults.PASSED_VARIABLES
+    passed: Iterable[str] = (
+        host.environ if profile is Profile.FULL_ACCESS else defaults.PASSED_VARIABLES
+    )
     passed = defaults.PASSED_INTO_AN_IMAGE if has_image else passed
     values = host.git_variables() | {n: host.environ[n] for n in passed if n in host.environ}
     if not has_image:
