@@ -37,7 +37,7 @@ async def _per_session(bench: Bench, count: int) -> tuple[float, float]:
     async def episode(go_on: trio.Event | None) -> None:
         async with stockade.open_session(temporary=True, backend=bench.backend) as session:
             require_ok(await session.run(TRUE))
-            if go_on:
+            if go_on is not None:
                 opened.release()
                 await go_on.wait()
             require_ok(await session.run(TRUE))
