@@ -18,7 +18,7 @@ from support.reviewers import Scripted
 from support.workload import assert_ok
 
 
-@pytest.fixture(params=[name for name in BACKENDS if name in ("linux",)])
+@pytest.fixture(params=[name for name in BACKENDS if name in ("linux", "docker")])
 def layered(request):
     """Each backend that gives images."""
     return request.param
