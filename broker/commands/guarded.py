@@ -4,7 +4,6 @@ import abc
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import trio
 from msgspec import Struct, field
@@ -29,10 +28,6 @@ from stockade.policy.profiles import Effect
 from stockade.policy.scan.environment import HostEnvironment
 from stockade.policy.snapshot import Snapshot
 
-if TYPE_CHECKING:
-    from stockade.broker.commands.keeper import Keeper
-    from stockade.broker.commands.running import RunningCommand
-
 GRANT_LAPSED = Stop(
     Status.CANCELLED,
     "grant_lapsed",
@@ -56,8 +51,8 @@ class Permit(Struct, frozen=True):
         return all(latest.decide(need).effect is Effect.ALLOW for need in self.needs)
 
 
-class CommandServices(Struct, frozen=True):
-    """What all of a session's commands share."""
+class SandboxServices(Struct, frozen=True):
+    """What all of a session's sandboxes share."""
 
     guard: Guard
     pool: Pool
@@ -68,12 +63,6 @@ class CommandServices(Struct, frozen=True):
     nursery: trio.Nursery
     history: Callable[[], Recording]
     excludes: GitExcludes = field(default_factory=GitExcludes)
-    new_repositories: set[tuple[str, int]] = set()
-    """The git folders that commands have made, which may still be given a first remote."""
-    running: list["RunningCommand"] = []
-    """The commands that are inside their `async with`."""
-    keepers: list["Keeper"] = []
-    """The sandboxes in which processes may outlive their commands, oldest first."""
     marks: Iterator[int] = field(default_factory=descending)
     news: list[str] = []
     """The notices about survivors that the next command's result is to carry."""
@@ -88,7 +77,7 @@ class GuardedSandbox(Writer):
 
     def __init__(
         self,
-        services: CommandServices,
+        services: SandboxServices,
         snapshot: Snapshot,
         confinement: Confinement,
         widening: Widening,

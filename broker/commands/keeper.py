@@ -15,7 +15,7 @@ import os
 import re
 import signal
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import trio
 from msgspec.structs import replace
@@ -23,7 +23,13 @@ from msgspec.structs import replace
 from stockade.backends.interface import KeepingSandbox, SandboxLost, Unavailable
 from stockade.broker.authorization.authorizer import ActionRecord
 from stockade.broker.commands import marks
-from stockade.broker.commands.guarded import GRANT_LAPSED, NARROWED, GuardedSandbox, Permit
+from stockade.broker.commands.guarded import (
+    GRANT_LAPSED,
+    NARROWED,
+    GuardedSandbox,
+    Permit,
+    SandboxServices,
+)
 from stockade.broker.commands.launch import Launch
 from stockade.broker.commands.pipes import Pipes
 from stockade.broker.commands.pool import PooledSandbox
@@ -39,9 +45,6 @@ from stockade.policy.confinement import Confinement
 from stockade.policy.grants import Grant, Scope
 from stockade.policy.snapshot import Snapshot
 
-if TYPE_CHECKING:
-    from stockade.broker.commands.guarded import CommandServices
-
 _ENDED = "Processes that earlier commands left running were ended"
 _CPU_PAUSE = 1.0  # seconds
 _SPARE_PERMITS = 256  # of commands that may have no process left, before they are looked for
@@ -53,9 +56,17 @@ class Keeper(GuardedSandbox):
     sandbox: KeepingSandbox
 
     def __init__(
-        self, services: "CommandServices", pooled: PooledSandbox, snapshot: Snapshot, launch: Launch
+        self,
+        services: SandboxServices,
+        pooled: PooledSandbox,
+        snapshot: Snapshot,
+        launch: Launch,
+        keepers: list["Keeper"],
     ) -> None:
-        """The sandbox starts out lent to the command `launch`, for which it was built."""
+        """The sandbox starts out lent to the command `launch`, for which it was built.
+
+        The Keeper is in the list `keepers` for as long as it owns the sandbox.
+        """
         super().__init__(services, snapshot, pooled.confinement, Widening())
         self._pooled, self.sandbox = pooled, cast(KeepingSandbox, pooled.sandbox)
         self.action_id = new_id()
@@ -83,6 +94,9 @@ class Keeper(GuardedSandbox):
         """False once the sandbox has refused to start one."""
         self.mark: int | None = next(services.marks)
         """That of the command to which the sandbox is lent, if any."""
+        self.command_meter: Meter | None = None
+        self._keepers = keepers
+        keepers.append(self)
 
     def suits(self, snapshot: Snapshot, confinement: Confinement) -> bool:
         """Return whether the sandbox gives a new command all that a new sandbox would.
@@ -106,7 +120,8 @@ class Keeper(GuardedSandbox):
         self._waiting.cancel()
         with trio.CancelScope(shield=True):
             async with self._listening:  # only one task can wait for the sandbox's replies
-                return self._pooled
+                pass
+        return self._pooled
 
     @contextlib.contextmanager
     def serving(self, record: ActionRecord, observer: Observer) -> Iterator[Connections]:
@@ -163,7 +178,8 @@ class Keeper(GuardedSandbox):
         `pipes` are the command's, which survivors may still write to. A sandbox that is not sound
         may hold processes of the command that were not adopted, and is destroyed.
         """
-        self.mark, self._meter.marks = None, range(1, marks.HIGHEST)
+        self.mark = self.command_meter = None
+        self._meter.marks = range(1, marks.HIGHEST)
         self._cpu_of_others += cpu_seconds
         if pipes and self.has_survivors:
             self._services.nursery.start_soon(pipes.discard)
@@ -189,11 +205,6 @@ class Keeper(GuardedSandbox):
         self._is_doomed |= why in (NARROWED, SESSION_CLOSED)
         self._is_stopped = not lowest  # no command may come in while everything is being ended
         self._order(lambda mark: mark > lowest or not lowest, why)
-
-    def stop_command(self, why: Stop) -> None:
-        """End the survivors of the command that has the sandbox."""
-        own = self._permits.get(self.mark or 0)
-        self._withdraw(lambda permit: permit is own, why)
 
     @property
     def is_ending(self) -> bool:
@@ -267,8 +278,8 @@ class Keeper(GuardedSandbox):
         if self.failure:  # the sandbox is closed, and its pid may be another process's
             return
         # The CPU time of those that end now must be charged neither to a command nor to the rest.
-        root, running = self.sandbox.pid, self._services.running
-        meters = {c.meter: c.meter.cpu_before for c in running if c.sandbox is self.sandbox}
+        root, lent = self.sandbox.pid, self.command_meter
+        meters = {lent: lent.cpu_before} if lent else {}
         before = cpu_of_the_reaped(root)
         for meter in meters:
             meter.cpu_before = math.inf
@@ -295,7 +306,7 @@ class Keeper(GuardedSandbox):
             with trio.CancelScope(shield=True):
                 await self._stack.aclose()
         finally:
-            self._services.keepers.remove(self)
+            self._keepers.remove(self)
             self._pass_on_notices()
             self._progress.set()
             self._closed.set()
@@ -337,9 +348,7 @@ class _InHistory(Operation):
 
 def _notice(why: Stop) -> str:
     """Say of survivors what `why` says of a command."""
-    cause = re.sub(r"^The \w+ was (ended|stopped)", "", why.message)
-    if why.status is Status.TIMEOUT or cause == why.message:
-        return f"{_ENDED} with their command."
+    cause = re.sub(r"^The command was (ended|stopped)", "", why.message)
     return _ENDED + cause.replace(" its ", " their ").replace(" it ", " they ")
 
 

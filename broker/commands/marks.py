@@ -30,16 +30,6 @@ def descending() -> Iterator[int]:
     yield from range((limit if 0 <= limit < HIGHEST else HIGHEST) - 1, 0, -1)
 
 
-def of(pid: int) -> int:
-    """Return a process's mark, which is at least 1, or 0 if it has gone."""
-    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-        with open(f"/proc/{pid}/limits", "rb") as limits:
-            hard = [line.split()[4] for line in limits if line.startswith(b"Max file locks")]
-        if hard and hard[0].isdigit():
-            return max(int(hard[0]), 1)
-    return 0
-
-
 def signal_selected(root: int, is_meant: Selection, number: int) -> set[int]:
     """Signal the selected processes beneath `root`, and return the living ones' marks. This blocks.
 
@@ -52,7 +42,7 @@ def signal_selected(root: int, is_meant: Selection, number: int) -> set[int]:
     found = set()
     for process in process_tree.members(root):
         with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
-            mark, group = of(process.pid), os.getpgid(process.pid)
+            mark, group = process_tree.mark_of(process.pid), os.getpgid(process.pid)
             is_dead = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
             if is_meant(mark) and not is_dead and process.is_running():
                 found.add(mark)

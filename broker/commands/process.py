@@ -271,7 +271,11 @@ class Process:
     def overdue(self) -> Stop | None:
         """Why it was to be stopped, if its first process exited before that was done."""
         is_due = self._running.deadline <= trio.current_time()
-        return self._why if is_due and not self.stopped else None
+        return self._why if is_due and self._why and self._why.reason != "timeout" else None
+
+    async def end_the_rest(self) -> None:
+        """End the processes that have outlived the first. This cannot be cancelled."""
+        await self._end(signal.SIGTERM, signal.SIGKILL)
 
     def stop(self, why: Stop) -> None:
         self.stop_at(-math.inf, why)

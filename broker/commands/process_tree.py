@@ -11,8 +11,6 @@ from collections.abc import Container, Iterable, Iterator
 import psutil
 from msgspec import Struct
 
-from stockade.broker.commands import marks
-
 _GONE = (psutil.NoSuchProcess, psutil.AccessDenied)
 _NOT_RUNNING = ("stopped", "tracing-stop", "disk-sleep", "zombie", "dead")
 
@@ -104,6 +102,16 @@ def of_trees(
     return [_count(root, _beneath(root, children), limit, wanted) for root, limit, wanted in trees]
 
 
+def mark_of(pid: int) -> int:
+    """Return a process's mark, which is at least 1, or 0 if it has gone."""
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        with open(f"/proc/{pid}/limits", "rb") as limits:
+            hard = [line.split()[4] for line in limits if line.startswith(b"Max file locks")]
+        if hard and hard[0].isdigit():
+            return max(int(hard[0]), 1)
+    return 0
+
+
 def cpu_of_the_reaped(root: int) -> float:
     """Return the CPU time of the processes that have ended directly beneath `root`."""
     with contextlib.suppress(*_GONE):
@@ -116,7 +124,7 @@ def _count(
     root: int, members: list[psutil.Process], memory_limit: int, wanted: range | None
 ) -> Count:
     if wanted:
-        members = [member for member in members if marks.of(member.pid) in wanted]
+        members = [member for member in members if mark_of(member.pid) in wanted]
     count, readable = Count([member.pid for member in members]), 0
     if not wanted or 0 in wanted:  # a process that has gone has the mark 0
         count.cpu = cpu_of_the_reaped(root)

@@ -11,11 +11,11 @@ from stockade.backends.interface import Backend, Protection, SandboxLost, Site, 
 from stockade.broker.authorization.authorizer import Authorizer, Refused
 from stockade.broker.commands.concurrency import ConcurrencyLimit
 from stockade.broker.commands.denials import end_of_output
-from stockade.broker.commands.guarded import GRANT_LAPSED, CommandServices
+from stockade.broker.commands.guarded import GRANT_LAPSED
 from stockade.broker.commands.launch import Launch, as_shell, plan
 from stockade.broker.commands.pool import Pool
 from stockade.broker.commands.process import Stdio
-from stockade.broker.commands.running import Attendant, RunningCommand
+from stockade.broker.commands.running import Attendant, CommandServices, RunningCommand
 from stockade.broker.commands.watchdog import Watchdog
 from stockade.broker.events import Events
 from stockade.broker.guard.guard import Guard

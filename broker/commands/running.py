@@ -23,9 +23,9 @@ from stockade.broker.commands.git_arbiter import GitArbiter
 from stockade.broker.commands.guarded import (
     GRANT_LAPSED,
     NARROWED,
-    CommandServices,
     GuardedSandbox,
     Permit,
+    SandboxServices,
 )
 from stockade.broker.commands.launch import Launch
 from stockade.broker.commands.live_denials import Attempt, LiveDenials
@@ -66,8 +66,21 @@ _APART = (
 )
 
 
+class CommandServices(SandboxServices, frozen=True):
+    """What all of a session's commands share."""
+
+    new_repositories: set[tuple[str, int]] = set()
+    """The git folders that commands have made, which may still be given a first remote."""
+    running: list["RunningCommand"] = []
+    """The commands that are inside their `async with`."""
+    keepers: list["Keeper"] = []
+    """The sandboxes in which processes may outlive their commands, oldest first."""
+
+
 class RunningCommand(GuardedSandbox):
     """Owns one command's sandbox, process, proxy access and limits."""
+
+    _services: CommandServices
 
     def __init__(
         self,
@@ -95,7 +108,7 @@ class RunningCommand(GuardedSandbox):
         """It lends the sandbox, if the command's processes may outlive it."""
         self._own_pipes: Pipes | None = None
         self._exit: Exit | None = None
-        self._has_started = self._is_adopted = False
+        self._has_started = self._is_adopted = self._has_ended_freely = False
 
     async def __aenter__(self) -> "RunningCommand":
         """Raises Unavailable if no sandbox can be built."""
@@ -113,7 +126,7 @@ class RunningCommand(GuardedSandbox):
             if mark and keeper and keeper.has_survivors:
                 from stockade.broker.commands.process_tree import cpu_of_the_reaped
 
-                self.meter.marks = range(mark + 1)
+                self.meter.marks, keeper.command_meter = range(mark + 1), self.meter
                 self.meter.cpu_before = cpu_of_the_reaped(self.sandbox.pid)
             stack.enter_context(services.watchdog.watching(self.meter))
             services.running.append(self)
@@ -141,13 +154,14 @@ class RunningCommand(GuardedSandbox):
         if free and not self._is_lasting:
             self.notices.append(_APART)
         pooled = await services.pool.take(confinement, may_be_warm=True)
-        self._keeper = Keeper(services, pooled, self._snapshot, self._launch)
-        services.keepers.append(self._keeper)
+        self._keeper = Keeper(services, pooled, self._snapshot, self._launch, services.keepers)
         return pooled
 
     async def _give_sandbox_back(self) -> None:
         """Keep the sandbox warm only if it is still what the pool built, and is safe to share."""
         pooled, ending = self._pooled, self._exit
+        if self._is_adopted and not self._has_ended_freely:  # its first process may have gone first
+            await self.process.end_the_rest()
         has_strays = self._has_started and not (ending and ending.others == self._is_adopted)
         if self._keeper and not await self._keeper.take_back(
             self._own_pipes, ending.cpu_seconds if ending else 0, is_sound=not has_strays
@@ -195,10 +209,12 @@ class RunningCommand(GuardedSandbox):
         if self.failure:
             message = f"The command was ended, as {self.failure}."
             result = Result(Status.FAILED, "sandbox_lost", message)
+        limit = limit or (process.overdue if self._is_adopted else None)
         if stop := process.stopped or (
             NARROWED if self.failure and self._exceeds_policy else limit
         ):
             stop.put_into(result)
+        self._has_ended_freely = not stop
         if self.meter.peak_memory > (result.usage.peak_memory if result.usage else 0):
             seconds = result.usage.cpu_seconds if result.usage else self.meter.cpu
             result.usage = Usage(seconds, self.meter.peak_memory)
@@ -222,8 +238,6 @@ class RunningCommand(GuardedSandbox):
         if self._exit and self._exit.others:
             await self._keeper.adopt(self.permits[0], self.dotenvs)
             self._is_adopted = True
-            if why := self.process.overdue:  # it came as the first process exited
-                self._keeper.stop_command(why)
         return denials
 
     def stop(self, why: Stop) -> None:

@@ -22,9 +22,9 @@ import trio
 
 from stockade.backends import forks
 from stockade.broker.commands import launch, process_tree
-from stockade.broker.commands.guarded import Permit
+from stockade.broker.commands.guarded import GRANT_LAPSED, Permit
 from stockade.broker.commands.process import Stdio
-from stockade.broker.commands.running import GRANT_LAPSED, RunningCommand
+from stockade.broker.commands.running import RunningCommand
 from stockade.broker.jobs.job import Background, Perform, Spawn
 from stockade.broker.result import Result, Status, Stop, Usage
 from stockade.policy.grants import Scope

@@ -85,8 +85,6 @@ async def test_stopping_a_command_spares_earlier_survivors(scratch, clock, open_
         def has_begun():
             return sleeping(scratch) == ["61", "70", "71"]
 
-        result = await run_into_timeout(clock, has_begun, session.run, stubborn)
-        assert (result.status, sleeping(scratch)) == ("timeout", ["61"])
         async with trio.open_nursery() as nursery:
             nursery.start_soon(session.run, stubborn)
             assert await eventually(has_begun)
@@ -103,6 +101,10 @@ async def test_stopping_a_command_spares_earlier_survivors(scratch, clock, open_
         assert scratch.running("sleep") == []
         [notice] = (await session.run("true")).notices
         assert "were ended at their limit on processes" in notice
+
+        await session.run("sleep 61 &")  # this comes last, as the clock's jump puts sampling off
+        result = await run_into_timeout(clock, has_begun, session.run, stubborn)
+        assert (result.status, sleeping(scratch)) == ("timeout", ["61"])
 
 
 async def test_survivors_stay_guarded_between_commands(scratch, open_session):
