@@ -7,6 +7,9 @@ import subprocess
 import pytest
 
 import stockade
+from stockade.backends.launcher.mediator import copy_up
+from stockade.backends.launcher.syscalls import Handle
+from support.images import busybox_root
 from support.processes import HANG_LIMIT, python, through_cli
 
 _SYSTEM_CALLS = """
@@ -137,3 +140,30 @@ def test_a_folder_of_an_overlays_lower_layer_can_be_renamed(scratch, flags):
         "control EXDEV",
         *("plain", "onto-empty", "kept", "swapped-b", "swapped-a"),
     ]
+
+
+async def test_folders_of_an_image_and_of_a_fork_are_renamed_and_not_copied(scratch):
+    image = busybox_root(scratch.root / "image")
+    (image / "opt/app/lib").mkdir(parents=True)
+    (image / "opt/app/lib/code").write_text("x")
+    options = {"temporary": True, "image": image, "root": True, "workdir": "/testbed"}
+    async with stockade.open_session(backend="linux", **options) as session:
+        assert (await session.run("for d in . /tmp ~; do mkdir $d/a; echo x > $d/a/f; done")).ok
+        async with session.fork() as fork:
+            # What is written to an open file arrives only if `mv` did not fall back to copying.
+            script = """for f in /opt/app/lib/code /testbed/a/f /tmp/a/f ~/a/f; do
+                exec 3> $f; mv ${f%/*} ${f%/*}2; echo moved >&3; cat ${f%/*}2/${f##*/}; done"""
+            assert (await fork.run(script)).stdout == "moved\n" * 4
+        assert (await session.run("cat a/f /opt/app/lib/code")).stdout == "x\nx"
+
+
+def test_a_folder_that_cannot_be_rebuilt_keeps_all_its_entries(scratch):
+    scratch.host("put old/a 1; put old/b/c 2; put old/added-meanwhile 3")
+    before = scratch.host("find . | sort")
+    with (
+        Handle(os.open(scratch.workspace, os.O_PATH)) as parent,
+        Handle(os.open(scratch.workspace / "old", os.O_PATH)) as old,
+        pytest.raises(OSError, match="not empty"),
+    ):
+        copy_up._replace(parent, b"old", old, [b"a", b"b"], os.fstat(old))
+    assert scratch.host("find . | sort") == before
