@@ -222,12 +222,14 @@ async def test_helpers_that_die_are_started_again_and_idle_ones_go(monkeypatch):
     async with temporary() as first:
         assert (await first.run("true")).ok
         (server,), (janitor,) = helpers("fork_server"), helpers("stockade-janitor")
+        orphans = set(server.children())  # which this process adopts if it is pid 1
         for helper in (server, janitor):
             helper.send_signal(signal.SIGKILL)
         assert await eventually(lambda: not living([server, janitor]))
         async with temporary() as second:
             assert (await second.run("true")).ok and (await first.run("true")).ok
-            assert len(helpers("fork_server")) == len(helpers("stockade-janitor")) == 1
+            assert len({*helpers("fork_server")} - orphans) == 1
+            assert len(helpers("stockade-janitor")) == 1
     assert await eventually(lambda: not living(psutil.Process().children()))
 
 
