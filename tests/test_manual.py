@@ -81,8 +81,13 @@ def test_a_transcript_is_what_happens(scratch, project, block):
         assert output.replace(str(scratch.home), "/home/you") == shown
 
 
+FRAMEWORKS = r"stockade\.(deepagents|inspect_ai|pydantic_ai|openai_agents|mini_swe_agent|fleet)"
+
+
 # The frameworks' own suites cover the first, and the self-test's and the backends' tests the rest.
-@pytest.mark.parametrize("block", blocks("python", without="deepagents|def test_|ExampleBackend"))
+@pytest.mark.parametrize(
+    "block", blocks("python", without=f"{FRAMEWORKS}|def test_|ExampleBackend")
+)
 async def test_a_python_example_succeeds(project, monkeypatch, block):
     if block.startswith("import"):
         Path("example.py").write_text(block)

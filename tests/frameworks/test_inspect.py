@@ -86,7 +86,8 @@ def test_a_task_names_an_image_and_is_root_in_it(scratch):
     @solver
     def look():
         async def solve(state, generate):
-            line = "pwd; id -un; cat seeded a.py /opt/b /etc/set-up; wget -qO- 127.0.0.1:8000/a.py"
+            line = "pwd; id -un; cat seeded a.py /opt/b /etc/set-up; "
+            line += "wget -qY off -O- 127.0.0.1:8000/a.py"
             state.metadata["seen"] = (await sandbox().exec(["sh", "-c", line], user="root")).stdout
             return await generate(state)
 
