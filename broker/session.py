@@ -12,7 +12,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Unpack
 
 import trio
-from msgspec.structs import replace
 
 from stockade.backends.interface import Protection, Unavailable, lacking
 from stockade.broker import opening, unwinding, validation
@@ -98,6 +97,8 @@ class Session:
             source, loaded = source.load_temporary(self._folders.make_workspace)
         else:
             loaded = source.load(parent._policy if parent else None)
+            if loaded.policy.is_temporary:
+                self._folders.make_var_tmp()
         self._source, self._backend, self._resolver = source, backend, resolver
         self._parent, self._nursery, self._stack = parent, nursery, stack
         self._events: Events = Events(parent._events if parent else None)
@@ -569,6 +570,14 @@ class Session:
         """
         await self._adopt(self._source.changed(profile, policy, settings))
 
+    async def _resolve_rules_again(self) -> None:
+        """Follow the links in a workspace that was still empty when the rules were resolved."""
+        policy = self._policy
+        if not (policy.hides_dotenvs or self._parent) and (
+            policy.read_only or policy.hide or policy.deny
+        ):
+            await self._adopt(self._source)
+
     async def _adopt(self, source: Source) -> None:
         """Load a policy from `source`, and bring this session and its children under it."""
         async with self._changing_policy:
@@ -626,7 +635,7 @@ class Session:
     async def _forked(self) -> AsyncIterator["Session"]:
         if not (isinstance(source := self._source, RootSource) and source.is_temporary):
             raise PolicyError("Only a session that was opened with temporary=True can be forked.")
-        source, reviewer = replace(source, is_fork=True), self._approvals.reviewer
+        source, reviewer = source.forked(), self._approvals.reviewer
         async with open_from(source, self._backend, reviewer, self._resolver, origin=self) as fork:
             yield fork
 
@@ -641,8 +650,13 @@ class Session:
         hidden = (await self._guard.current()).survey.dotenvs if self._policy.hides_dotenvs else {}
         await self._environment.copy_into(fork._environment, is_idle)
         with copying():
-            homes = [each._runner.homes.private(each._policy) for each in (self, fork)]
-            await trio.to_thread.run_sync(forking.copy_home, *homes)
+            if (ours := self._runner.homes.private(self._policy)) and not ours.writes_image:
+                fork._folders.former_homes = (
+                    *self._folders.former_homes,
+                    os.path.dirname(ours.home),
+                )
+            theirs = fork._runner.homes.private(fork._policy)
+            await trio.to_thread.run_sync(forking.copy_home, ours, theirs)
             removed = forking.remove_hidden(hidden, self.workspace, fork.workspace)
         fork._environment.notices += removed
 
@@ -692,13 +706,15 @@ async def open_from(
     """
     with unwrapped():
         async with unwinding.holdings() as stack, trio.open_nursery() as nursery:
-            session = Session(source, backend, reviewer, resolver, parent, nursery, stack)
+            with opening.explaining_failure():
+                session = Session(source, backend, reviewer, resolver, parent, nursery, stack)
             try:
                 if origin:
                     await origin._copy_into(session)
                 else:
                     with contextlib.suppress(Unavailable):  # each action tries again, and says why
                         await session._environment.make()
+                await session._resolve_rules_again()
                 with unwinding.exiting_if_forked():
                     yield session
             finally:

@@ -180,6 +180,7 @@ REBUILDABLE_MARKERS = ("CACHEDIR.TAG", "pyvenv.cfg")
 
 # With an image, the host's paths and locales would name what is not there.
 PASSED_INTO_AN_IMAGE = ("TZ", "TERM", "COLORTERM", "NO_COLOR")
+IMAGE_WORKDIR = "/workspace"
 IMAGE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 

@@ -110,6 +110,9 @@ class Policy(Struct, frozen=True, kw_only=True, dict=True):
     workdir: str | None = None
     """Where commands find the topmost session's temporary workspace, if not at `anchor`."""
     keep_processes: bool = False
+    seen_at: tuple[str, ...] = ()
+    """Other paths by which `anchor` is known: where commands find it, and then where the sessions
+    that this was forked from had theirs."""
     hides_dotenvs: bool = True
     """False where the workspace came from a seed, an image or a fork, which leave secrets out."""
     ceilings: tuple[Ceiling, ...] = ()

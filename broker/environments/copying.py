@@ -7,7 +7,9 @@ no link is followed, and an entry that vanishes or changes its kind is left out.
 import contextlib
 import errno
 import os
+import re
 import stat
+import sys
 from collections.abc import Callable, Iterator
 
 import trio
@@ -88,9 +90,7 @@ class _Copier:
                 if not is_merged:
                     os.mkdir(name, 0o700, dir_fd=there)
                 with closing(os.open(name, _READ | os.O_DIRECTORY, dir_fd=there)) as copy:
-                    if self._is_own and hasattr(os, "getxattr"):
-                        with contextlib.suppress(OSError):
-                            os.setxattr(copy, _OPAQUE, os.getxattr(inner, _OPAQUE))
+                    self._attributes(inner, copy)
                     self.entries(inner, copy, f"{relative}/")
                     os.fchmod(copy, stat.S_IMODE(status.st_mode))
                     os.utime(copy, ns=times)
@@ -100,8 +100,16 @@ class _Copier:
                 closing(os.open(name, _CREATE, 0o600, dir_fd=there)) as copy,
             ):
                 _copy_content(file, copy, status)
+                self._attributes(file, copy)
                 os.fchmod(copy, status.st_mode & 0o777)
                 os.utime(copy, ns=times)
+
+    def _attributes(self, original: int, copy: int) -> None:
+        """Copy the extended attributes of a session's entry, but not an overlay's notes on it."""
+        with contextlib.suppress(OSError):  # its file system may have none
+            for name in os.listxattr(original) if self._is_own and sys.platform == "linux" else ():
+                if name == _OPAQUE or re.match(r"user\.(?!overlay\.)", name):
+                    os.setxattr(copy, name, os.getxattr(original, name))
 
     def _linked(self, there: int, name: str, relative: str, status: os.stat_result) -> bool:
         """Make a hard link if the file has been copied under another name, and say so."""

@@ -12,9 +12,10 @@ from stockade.policy.private_folders import PrivateFolders
 
 
 def copy_home(origin: PrivateFolders | None, fork: PrivateFolders | None) -> None:
-    """Copy a private home, unless the image holds the home. This blocks, and raises OSError.
+    """Copy a private home and cache, unless the image holds them.
 
-    The links that lead to toolchains and granted paths are the fork's own already.
+    This blocks, and raises OSError. The links that lead to toolchains and granted paths are the
+    fork's own already.
     """
     if origin and fork and not origin.writes_image:
 
@@ -22,6 +23,7 @@ def copy_home(origin: PrivateFolders | None, fork: PrivateFolders | None) -> Non
             return not (stat.S_ISLNK(status.st_mode) and os.path.islink(f"{fork.home}/{relative}"))
 
         copy_tree(origin.home, fork.home, is_own=True, wanted=wanted)
+        copy_tree(origin.cache, fork.cache, is_own=True)
 
 
 def remove_hidden(dotenvs: Iterable[str], origin: str, fork: str) -> list[str]:

@@ -62,7 +62,8 @@ class GitExcludes:
             rules = (os.fsencode(_literal(path)) for path in hidden)
             files[excludes] = b"\n".join([repository.usual_excludes(variables), *rules, b""])
             files[included] = git_config.render([Entry.of("core.excludesFile", excludes)])
-            condition = f"gitdir:{_literal(repository.git_dir)}"
+            seen = private.relocation.for_commands if private.relocation else str
+            condition = f"gitdir:{_literal(seen(repository.git_dir))}"
             includes.append(Entry.of(f"includeIf.{condition}.path", included))
         files[main] = git_config.render(includes)
         for path, content in files.items():

@@ -29,6 +29,8 @@ class SessionFolders:
         self.relocation: Relocation | None = None
         self.variables: tuple[tuple[str, str], ...] = ()
         """The image's."""
+        self.former_homes: tuple[str, ...] = ()
+        """In a fork, the folders that held its origins' homes, by which its own can be named."""
         self._holders, self._on_removal = 1, list[Callable[[], None]]()
         self._counting = threading.Lock()
         # It is the oldest and is never used, so a cleaner that removes anything removes this too.
@@ -56,6 +58,11 @@ class SessionFolders:
         for folder in (self.tmp, self.var_tmp, workspace := self.files + place):
             os.makedirs(folder, exist_ok=True)
         return workspace
+
+    def make_var_tmp(self) -> None:
+        """Make a /var/tmp for the child of a temporary session."""
+        self.var_tmp = f"{self.folder}/var-tmp"
+        os.mkdir(self.var_tmp)
 
     def hold(self) -> Callable[[], None]:
         """Keep the folder for a fork that has layers in it, until the result is called."""

@@ -46,22 +46,20 @@ def load(
     are_flags: bool = False,
     agent: str | None = None,
     has_history: bool = False,
-    seed: str | None = None,
+    origin: layers.Origin | None = None,
 ) -> tuple[Policy, Stack]:
     """Read the policy files and return a top-level session's policy, with the Stack behind it.
 
     `temporary` says that Stockade made the workspace, which may then lie in its own folders.
     `are_flags` says that the keywords were typed on the command line. `agent` names the agent that
-    the session is for. `has_history` is what holds if no file or keyword says. `seed` is
-    the canonical folder from which the workspace is filled.
+    the session is for. `has_history` is what holds if no file or keyword says. `origin`
+    stands in for the workspace's own policy file.
     Raise PolicyError if the workspace, a file or a setting is unusable.
     """
     top = roots.workspace_trail(workspace, host, workspace if temporary else None)
-    if temporary and top.real != workspace:
-        raise PolicyError("A link has taken the temporary workspace's place.")
     entries = remembered.Store(host.state, top.real).entries()
     allowed = [entry.resource for entry in entries if entry.kind is remembered.Kind.WRITE]
-    stack = layers.gather(top.real, profile, policy, keywords, host, agent, allowed, seed)
+    stack = layers.gather(top.real, profile, policy, keywords, host, agent, allowed, origin)
     if has_history:
         stack = replace(
             stack, layers=(Layer("this subcommand", Settings(history=True)), *stack.layers)
@@ -76,7 +74,6 @@ def load(
     if added:
         stack = replace(stack, layers=(*stack.layers[:-1], *added, stack.layers[-1]))
         built = build(top, stack, host)
-    environments.check(built, seed, host.home)
     notices = (*stack.notices, *unused, *special_files.notices(built, stack, host))
     return built, replace(stack, notices=notices)
 
@@ -122,11 +119,7 @@ def build(top: filesystem.Trail, stack: Stack, host: HostEnvironment) -> Policy:
         roots.refuse_planted_link(trail, exposed)
     sockets = special_files.socket_trails(values["sockets"], top.real, host.home, exposed)
     devices = special_files.device_trails(values["devices"], exposed)
-    # A temporary workspace is new, so a path is taken from where its seed would be.
-    base = os.curdir if paths.nearest(top.real, host.own_folders) else top.real
-    image = values["image"] and environments.image(
-        values["image"], os.path.abspath(base), exposed, host.home
-    )
+    image = environments.image(values["image"], top.real, exposed, host)
     system = host.kernel_roots() if image else host.system_roots(exposed)
     everything = ("/",) if profile is Profile.FULL_ACCESS else ()
     readable = everything or paths.outermost(trail.real for trail in read + write)

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from stockade.policy import defaults, keys
+from stockade.policy import defaults, keys, paths
 from stockade.policy.agents import Chosen
 from stockade.policy.errors import PolicyError
 from stockade.policy.keys import KEYS
-from stockade.policy.loading import file, pitfalls, spelling
+from stockade.policy.loading import file, piped, pitfalls, spelling
 from stockade.policy.loading.file import PolicyFile
 from stockade.policy.profiles import Profile, narrowest
 from stockade.policy.scan.environment import HostEnvironment
@@ -48,6 +48,14 @@ class Stack(Struct, frozen=True):
     remembered: Settings = Settings()
     """What the user has allowed for the workspace. Its paths are approved too."""
     agent: Chosen | None = None
+    local: PolicyFile | None = None
+    """The workspace's own policy file."""
+
+
+class Origin(Struct, frozen=True):
+    """What stands in for a workspace's own policy file, where its files came from elsewhere."""
+
+    local: PolicyFile | None
 
 
 def gather(
@@ -58,7 +66,7 @@ def gather(
     host: HostEnvironment,
     agent: str | None = None,
     also_writable: Sequence[str] = (),
-    seed: str | None = None,
+    origin: Origin | None = None,
 ) -> Stack:
     """Read the policy files, choose the profile, and sort its tables into a Stack.
 
@@ -66,7 +74,7 @@ def gather(
     `--profile`, `--policy` and other flags. The steps are:
 
     1. The files that may grant are the user's, the workspace's if it is trusted, and the one named
-       by `policy`, in that order. A workspace that is filled from a `seed` has that folder's.
+       by `policy`, in that order. With an `origin`, the workspace's is the one that it has.
     2. The profile is `profile`, or else those files' default, or else workspace-write. Its tables,
        from the most distant parent on, become the layers. If only an untrusted file defines it, the
        default profile's tables are used instead.
@@ -84,7 +92,7 @@ def gather(
     Raise PolicyError if a file cannot be read or any profile is unsound, even one not in use.
     """
     user = file.load_if_present(f"{host.config}/policy.toml")
-    local = file.load_if_present(f"{seed or workspace}/{defaults.WORKSPACE_POLICY}")
+    local = origin.local if origin else workspace_file(workspace)
     named = None if policy is None else file.load(os.path.abspath(policy))
     is_trusted = local is not None and _is_trusted(local, named, host)
     files = [f for f in (user, local if is_trusted else None, named) if f]
@@ -133,11 +141,13 @@ def gather(
     restrictions += (
         Layer(f.path, Settings(history=True)) for f in everything[len(files) :] if f.history
     )
-    if workdir := keys.merge([*(layer.settings for layer in layers), keywords]).workdir:
+    merged = keys.merge([*(layer.settings for layer in layers), keywords])
+    is_temporary = paths.nearest(workspace, host.runtimes)
+    if workdir := merged.workdir or (is_temporary and merged.image and defaults.IMAGE_WORKDIR):
         keywords = spelling.relative_to(keywords, workdir)
-        layers, restrictions = (
+        layers, restrictions, ceilings = (
             [Layer(x.source, spelling.relative_to(x.settings, workdir)) for x in group]
-            for group in (layers, restrictions)
+            for group in (layers, restrictions, ceilings)
         )
     written = [(x.source, x.settings) for x in (*layers, *restrictions, *ceilings)]
     layers.append(Layer("flags", keywords))
@@ -159,10 +169,18 @@ def gather(
         granting,
         expanded(restrictions),
         expanded(ceilings),
-        files=tuple(dict.fromkeys(each.path for each in everything)),
+        files=tuple(
+            dict.fromkeys(each.path for each in everything if not piped.identity(each.path))
+        ),
         notices=(*notices, *pitfalls.warnings([*written, ("", keywords)], workspace, host.home)),
         agent=for_agent,
+        local=local,
     )
+
+
+def workspace_file(folder: str) -> PolicyFile | None:
+    """Read the policy file of a workspace or a seed, if it has one."""
+    return file.load_if_present(f"{folder}/{defaults.WORKSPACE_POLICY}")
 
 
 def _is_trusted(local: PolicyFile, named: PolicyFile | None, host: HostEnvironment) -> bool:

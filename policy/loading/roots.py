@@ -35,6 +35,8 @@ def workspace_trail(
         )
     if paths.nearest(top, ("/proc", "/sys")) or top == "/dev":
         raise PolicyError(f"The workspace {top} belongs to the kernel; use a project folder.")
+    if temporary == workspace != top:
+        raise PolicyError("A link has taken the temporary workspace's place.")
     own = paths.nearest(top, host.own_folders)
     if own and not (temporary and paths.within(top, temporary)):
         raise PolicyError(f"The workspace lies in Stockade's own folder {own}; use another.")

@@ -7,10 +7,11 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stockade.policy import keys, notices, paths
+from stockade.policy import defaults, keys, notices, paths
 from stockade.policy.actions import Path
 from stockade.policy.errors import PolicyError
-from stockade.policy.loading import build, pitfalls, spelling
+from stockade.policy.loading import build, environments, layers, pitfalls, roots, spelling
+from stockade.policy.loading.layers import Layer, Origin, Stack
 from stockade.policy.model import Policy
 from stockade.policy.notices import NamedPath
 from stockade.policy.profiles import Profile
@@ -69,39 +70,68 @@ class RootSource(Source):
     """Whether the history is on unless the policy says otherwise."""
     seed: str | None = None
     """The canonical folder from which a temporary workspace is filled."""
-    is_fork: bool = False
+    forked_from: tuple[str, ...] = ()
+    """The workspaces of the sessions that this is a fork of, the first one first."""
+    origin: Origin | None = None
+    """Set once the workspace's files are known to come from a seed, an image or a fork."""
+    stack: Stack | None = None
+    """What a temporary session's last load read. Until `changed`, later ones read no file."""
 
     def load(self, parent: Policy | None) -> Loaded:
         file = None if self.policy is None else os.path.abspath(self.policy)
-        keywords = from_keywords(self.settings)
-        policy, stack = build.load(
-            self.workspace,
-            self.profile,
-            file,
-            keywords,
-            self.host,
-            temporary=self.is_temporary,
-            are_flags=self.are_flags,
-            agent=self.agent,
-            has_history=self.has_history,
-            seed=self.seed,
-        )
-        if self.is_temporary and (self.seed or self.is_fork or policy.image or policy.workdir):
-            policy = replace(policy, hides_dotenvs=False)
-        if self.is_temporary and policy.image:
-            self.settings = {**self.settings, "image": policy.image}
-        # These must mean the same after the broker has changed its directory.
+        if self.seed and not self.origin:
+            self.origin = Origin(layers.workspace_file(self.seed))
+        if stack := self.stack:
+            top = roots.workspace_trail(self.workspace, self.host, self.workspace)
+            policy = build.build(top, stack, self.host)
+        else:
+            policy, stack = build.load(
+                self.workspace,
+                self.profile,
+                file,
+                from_keywords(self.settings),
+                self.host,
+                temporary=self.is_temporary,
+                are_flags=self.are_flags,
+                agent=self.agent,
+                has_history=self.has_history,
+                origin=self.origin,
+            )
+        environments.check(policy, self.seed, self.host.home)
+        if self.is_temporary:
+            policy = self._as_temporary(policy, stack)
+        # Both must mean the same after the broker has changed its directory.
         self.policy = file
         if not os.path.isabs(self.workspace):
             self.workspace = policy.workspace
         named = self._named_paths(keys.merge(x.settings for x in stack.layers), policy.workspace)
         return Loaded(policy, [*stack.notices, *_warnings(policy)], named)
 
+    def _as_temporary(self, policy: Policy, stack: Stack) -> Policy:
+        """Keep what later loads must not read anew, and complete a temporary session's policy."""
+        if policy.image and not self.stack:  # a relative path was from the current folder
+            self.settings = {**self.settings, "image": policy.image}
+            pinned = Layer("image", Settings(image=policy.image))
+            stack = replace(stack, layers=(*stack.layers, pinned))
+        self.stack = stack
+        workdir = policy.workdir or (policy.image and defaults.IMAGE_WORKDIR)
+        if workdir:
+            self.origin = Origin(stack.local)
+        seen_at = (*filter(None, [workdir]), *self.forked_from)
+        policy = replace(policy, seen_at=seen_at, hides_dotenvs=self.origin is None)
+        return environments.with_twins(policy, self.seed)
+
+    def forked(self) -> "RootSource":
+        """Return the source of a fork, whose policy is built from what this one last read."""
+        assert self.stack
+        earlier = (*self.forked_from, self.workspace)
+        return replace(self, forked_from=earlier, origin=Origin(self.stack.local))
+
     def load_temporary(self, make: Callable[[str], str]) -> tuple["RootSource", Loaded]:
         """Load the policy of a temporary session, and return it with the source that has its
         workspace. `make` makes that at a place among the session's files, and returns its path.
         """
-        loaded = (source := replace(self, workspace=make("/workspace"))).load(None)
+        loaded = (source := replace(self, workspace=make(defaults.IMAGE_WORKDIR))).load(None)
         if loaded.policy.image and loaded.policy.workdir:  # it is a folder of the image's
             loaded = (source := replace(source, workspace=make(loaded.policy.workdir))).load(None)
         return source, loaded
@@ -109,7 +139,8 @@ class RootSource(Source):
     def changed(
         self, profile: str | None, policy: Path | None, settings: Mapping[str, Any]
     ) -> Source:
-        return replace(super().changed(profile, None, settings), policy=policy or self.policy)
+        changed = super().changed(profile, None, settings)
+        return replace(changed, policy=policy or self.policy, stack=None)
 
 
 class ChildSource(Source):
@@ -123,11 +154,13 @@ class ChildSource(Source):
             raise PolicyError("A child session has its parent's `image`, and cannot name another.")
         profile = None if self.profile is None else Profile(self.profile)
         written = from_keywords(self.settings)
-        if parent.workdir:
-            below = self.workspace.removeprefix(parent.anchor)
-            written = spelling.relative_to(written, parent.workdir + below)
+        for alias in parent.seen_at[:1]:
+            written = spelling.relative_to(
+                written, alias + self.workspace.removeprefix(parent.anchor)
+            )
         settings = spelling.expanded(written, self.workspace)
         policy = build.narrowed(parent, self.workspace, profile, settings, self.host)
+        policy = environments.with_twins(policy)
         warnings = pitfalls.warnings([("", written)], policy.workspace, self.host.home)
         return Loaded(policy, warnings, self._named_paths(settings, policy.workspace))
 

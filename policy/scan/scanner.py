@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from stockade.policy import defaults, git_paths, paths
 from stockade.policy.errors import PolicyError
 from stockade.policy.model import Policy
+from stockade.policy.relocation import rebased
 from stockade.policy.rules.globs import Pattern
 from stockade.policy.scan import file_types, filesystem
 from stockade.policy.scan.disk import Disk
@@ -120,7 +121,9 @@ class _Scanner:
         if reach:
             for path in host.credentials():
                 self._protect(path, Rule.CREDENTIAL)
-            for name in () if policy.is_temporary else defaults.HOST_SETTINGS:
+            # Of a temporary workspace the host reads only this, and none that came from elsewhere.
+            read_on_host = [defaults.WORKSPACE_POLICY] * policy.hides_dotenvs
+            for name in read_on_host if policy.is_temporary else defaults.HOST_SETTINGS:
                 self._protect(f"{policy.anchor}/{name}", Rule.HOST_SETTING)
             # While commands run, a new socket may be theirs.
             earlier = (
@@ -171,7 +174,7 @@ class _Scanner:
         If a folder on the way cannot be searched but a command could enter it, the whole folder is
         protected instead. `is_busy` marks a folder whose entries ordinary work on the host changes.
         """
-        trail = filesystem.resolve(spelled)
+        trail = self._resolve(spelled)
         for path in {trail.real, *trail.steps} if trail.links or ".." in spelled else (spelled,):
             self._disk.depend(path)
         real = trail.real
@@ -195,6 +198,30 @@ class _Scanner:
                 self._identify(real, by_change=not is_busy and rule is not Rule.STOCKADE)
         for link, _ in trail.links:
             self._identify(link, by_change=True)
+
+    def _resolve(self, spelled: str) -> filesystem.Trail:
+        """Follow a path. In a relocated workspace, links lead where they do for commands."""
+        policy = self._policy
+        if not (policy.seen_at and paths.within(spelled, policy.anchor)):
+            return filesystem.resolve(spelled)
+        workdir = policy.seen_at[0]
+        table = {workdir: policy.anchor}
+        if policy.image and policy.anchor.endswith(workdir):
+            hosts = {root: root for root in policy.readable}
+            table = {"/": policy.anchor.removesuffix(workdir)} | hosts | table
+
+        def on_host(path: str) -> str:
+            return rebased(path, table)
+
+        trail = filesystem.resolve(workdir + spelled.removeprefix(policy.anchor), on_host)
+        return replace(
+            trail,
+            exists=os.path.lexists(on_host(trail.real)),  # the folders above `workdir` may not
+            real=on_host(trail.real),
+            steps=tuple(on_host(step) for step in trail.steps if not paths.within(workdir, step)),
+            links=tuple((on_host(link), target) for link, target in trail.links),
+            closed=trail.closed and on_host(trail.closed),
+        )
 
     def _protect_renamed(self, folder: str) -> None:
         """Keep hiding the files that a repair has renamed. A symlink among them hides nothing."""

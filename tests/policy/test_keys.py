@@ -60,7 +60,7 @@ EXAMPLES = {  # for each key, a wide value and a narrow one
 
 # `build` sets each of these, and `narrowed` must decide whether a child inherits it.
 NOT_KEYS = {"profile", "workspace", "anchor", "system", "links", "own", "files", "ceilings"}
-NOT_KEYS |= {"approved_read", "approved_write", "agent", "hides_dotenvs"}
+NOT_KEYS |= {"approved_read", "approved_write", "agent", "hides_dotenvs", "seen_at"}
 
 
 def test_every_key_has_a_row_a_typed_keyword_and_an_example():

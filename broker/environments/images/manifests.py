@@ -13,6 +13,8 @@ from msgspec import Struct, field
 
 from stockade.broker.environments.images import limits, streams
 from stockade.broker.environments.images.limits import BadImage, quoted
+from stockade.policy import paths
+from stockade.policy.scan import filesystem
 
 INDEX, DOCKER_MANIFEST = "index.json", "manifest.json"
 # For each name that `uname` gives: the architecture, and the variants that run there, best first.
@@ -47,8 +49,10 @@ class Folder:
         self._folder = folder
 
     def open(self, path: str) -> IO[bytes] | None:
+        if not paths.within(real := filesystem.canonical(f"{self._folder}/{path}"), self._folder):
+            raise BadImage(f"{quoted(path)} in it is a link that leads out of it")
         try:
-            return open_regular(f"{self._folder}/{path}")
+            return open_regular(real)
         except FileNotFoundError:
             return None
 

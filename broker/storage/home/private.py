@@ -222,6 +222,8 @@ class Homes:
                 stand_ins[seen] = f"{claim.folder}/stores/{name}"
                 os.makedirs(stand_ins[seen], mode=0o700, exist_ok=True)
         stores = (*stand_ins.values(), *claim.behind)
+        for former in self._session.former_homes:  # a copied link or script may name one
+            stand_ins |= {f"{former}/{name}": f"{claim.root}/{name}" for name in ("home", "cache")}
         passwd = filesystem.canonical(_PASSWD)
         if (
             self._has_stand_ins

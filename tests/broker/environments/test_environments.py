@@ -11,6 +11,8 @@ import trio
 
 import stockade
 from stockade import Copy, Delete, List, Move, Read, Search, Write
+from stockade.policy.loading import environments
+from stockade.policy.scan.environment import HostEnvironment
 from support.backends import BACKENDS
 from support.images import busybox_root
 from support.processes import HANG_LIMIT, eventually, python, started
@@ -110,7 +112,7 @@ async def test_a_wrong_setting_is_named(scratch, monkeypatch, options, cause):
 async def test_an_image_cannot_be_a_link_that_a_command_may_have_planted(scratch):
     (scratch.workspace / "task").symlink_to(scratch.outside)
     with pytest.raises(stockade.PolicyError, match="a command could have aimed it"):
-        async with stockade.open_session(scratch.workspace, image="task"):
+        async with stockade.open_session(scratch.workspace, image="./task"):
             pass
 
 
@@ -349,3 +351,83 @@ with stockade.sync.open_session(temporary=True, image={str(image)!r}, root=True,
         assert len(folders) == 2 and all(folder.exists() for folder in folders)
         broker.send_signal(signal.SIGKILL)
     assert await eventually(lambda: not any(folder.exists() for folder in folders))
+
+
+async def is_kept_from(session, path, secret):
+    """Whether neither a command nor a file action reads the secret at that path."""
+    read = await session.perform(Read(path))
+    return read.status == "denied" and secret not in (await session.run(["cat", path])).stdout
+
+
+async def test_a_fork_has_its_origins_rules_whatever_became_of_their_files(scratch, seed):
+    scratch.host("put a $SECRET; put b $SECRET; put c $SECRET; put d $SECRET")
+    (seed / ".stockade.toml").write_text('[profiles.dev]\ndeny = ["a"]\n')
+    (named := scratch.outside / "named.toml").write_text('[profiles.dev]\ndeny = ["b"]\n')
+    async with stockade.open_session(temporary=True, seed=seed, policy=named) as session:
+        await output(session, "echo [ >.stockade.toml")
+        (seed / ".stockade.toml").unlink()
+        await session.set_policy(deny=[f"{session.workdir}/c"], read_only=[seed / "tests"])
+        named.unlink()
+        async with session.fork() as fork, fork.fork() as second:
+            assert [await is_kept_from(second, name, scratch.secret) for name in "abcd"] == [
+                *(True, True, True, False)
+            ]
+            assert (await second.run("echo x >tests/check.py")).status == "blocked"
+
+
+async def test_a_command_cannot_plant_the_policy_file_that_set_policy_reads():
+    async with stockade.open_session(temporary=True) as session:
+        assert (await session.run("echo [ >.stockade.toml")).status == "blocked"
+        await session.set_policy("read-only")
+
+
+@pytest.mark.parametrize(
+    "rule", ["/srv/app/lib", "/srv/**/*.key", "/s?v/*/lib/*", "/srv/*", "link", "link/*.key"]
+)
+async def test_a_rule_holds_however_it_names_a_file_in_the_workdir(scratch, image, rule):
+    (image / "srv/app/lib/a.key").write_text(scratch.secret)
+    (image / "srv/app/link").symlink_to("/srv/app/lib")
+    options = {"temporary": True, "image": image, "workdir": "/srv/app"}
+    async with stockade.open_session(**options, deny=["/srv/*/other", "/opt/**"]) as session:
+        assert await output(session, "cat lib/a.key") == scratch.secret
+        async with session.child(deny=[rule]) as child:
+            assert await is_kept_from(child, "/srv/app/lib/a.key", scratch.secret)
+    async with stockade.open_session(**options, deny=[rule]) as session:
+        assert await is_kept_from(session, "/srv/app/lib/a.key", scratch.secret)
+
+
+async def test_a_ceiling_names_paths_in_an_images_default_workdir(
+    scratch, seed, image, monkeypatch
+):
+    scratch.host("put a $SECRET")
+    (ceiling := scratch.outside / "stockade/policy.toml").parent.mkdir()
+    ceiling.write_text('[profiles.all]\ndeny = ["/workspace/a"]\n')
+    monkeypatch.setenv("XDG_CONFIG_DIRS", str(scratch.outside))
+    async with stockade.open_session(temporary=True, image=image, seed=seed) as session:
+        assert await is_kept_from(session, "a", scratch.secret)
+    with pytest.raises(stockade.PolicyError, match="lies in the `image`"):
+        await stockade.open_session(temporary=True, image=image, deny=[image / "etc"]).open()
+
+
+async def test_git_and_a_link_into_the_home_work_in_a_fork(scratch, seed, backend):
+    scratch.host("repo; put notes $SECRET")
+    options = {"temporary": True, "seed": seed, "hide": ["notes"], "backend": backend}
+    async with stockade.open_session(**options) as session:
+        await output(session, "echo one >~/tool; ln -s ~/tool tool")
+        async with session.fork() as fork:
+            await output(fork, "git add -A; git commit -qm work; echo two >>tool")
+            assert await output(fork, "cat ~/tool") == "one\ntwo"
+        assert await output(session, "cat tool") == "one"
+
+
+async def test_an_images_name_is_no_path_and_a_layout_is_read_through_no_link(scratch, image):
+    busybox_root(scratch.workspace / "debian")
+    host = HostEnvironment.current()
+    assert environments.image("debian", str(scratch.workspace), (), host) == "debian"
+    assert environments.image("./debian", str(scratch.workspace), (), host).startswith("/")
+    (layout := scratch.root / "layout").mkdir()
+    (scratch.outside / "other.json").write_text(f'[{{"Config": "{scratch.secret}"}}]')
+    (layout / "manifest.json").symlink_to(scratch.outside / "other.json")
+    async with stockade.open_session(temporary=True, image=layout, backend="linux") as session:
+        message = (await session.run("true")).message
+    assert "leads out of it" in message and scratch.secret not in message
