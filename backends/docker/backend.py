@@ -4,6 +4,7 @@ Usually one container holds the session's loopback, and each sandbox is another.
 needs `root`, `sources` or an overlay is passed on to `nested`.
 """
 
+import contextlib
 import functools
 import os
 import socket
@@ -98,10 +99,11 @@ class DockerBackend:
             raise OtherSystem("Linux")
         os.makedirs(self._folder, 0o700, exist_ok=True)
         if self._engine is None:
-            from stockade.backends.docker.engine import Engine
+            from stockade.backends.docker.engine import Engine, socket_path
+            from stockade.backends.docker.engine_calls import EngineCalls
 
             session = os.path.basename(self._site.folder)
-            self._engine = await trio.to_thread.run_sync(Engine, session)
+            self._engine = await EngineCalls(socket_path()).run(Engine, session)
         return self._engine
 
     async def _loopback(self) -> "Container":
@@ -112,7 +114,7 @@ class DockerBackend:
             if self._network and _has_gone(self._network.channel):
                 await self._drop_loopback()
             if self._network is None:
-                image = await trio.to_thread.run_sync(engine.empty_image, ())
+                image = await engine.calls.run(engine.empty_image, ())
                 nothing = plan.Mounts({}, {}, {})
                 self._network = await container.start(
                     engine, self._folder, image, "init:hold_loopback", nothing, NetworkMode="none"
@@ -127,7 +129,7 @@ class DockerBackend:
             holder = await self._loopback()
             from stockade.backends.launcher.host import client
 
-            return await client.borrow_socket(holder.channel, family)
+            return await client.borrow_socket(holder.channel, family, holder.wake)
 
     async def open(self, confinement: Confinement, proxy_port: int) -> Sandbox:
         self.expect(confinement)
@@ -153,9 +155,7 @@ class DockerBackend:
         from stockade.backends.docker import container, plan
         from stockade.backends.launcher import protocol
 
-        confinement, image, layout = await trio.to_thread.run_sync(
-            self._plan, engine, asked, is_mediated
-        )
+        confinement, image, layout = await engine.calls.run(self._plan, engine, asked, is_mediated)
         lifeline = protocol.Descriptor(self._site.lifeline)
         request = protocol.StartLauncher(
             plan.for_launcher(confinement, is_mediated=is_mediated), container.umask(), lifeline
@@ -215,8 +215,10 @@ class DockerBackend:
         await self._drop_loopback()
         if self._nested:
             await self._nested.aclose()
-        if self._engine:
-            await trio.to_thread.run_sync(self._engine.close)
+        if engine := self._engine:
+            await engine.calls.finish()
+            with contextlib.suppress(Unavailable):  # a later session removes what is left
+                await engine.calls.run(engine.close)
 
 
 def _has_gone(channel: socket.socket) -> bool:

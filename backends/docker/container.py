@@ -28,14 +28,20 @@ class Container(Struct):
     """On its pid 1, with whose death all else in it dies."""
     root: int
 
-    async def kill(self) -> None:
-        """Kill pid 1 and wait for it, even if the engine is down. The engine removes what is
-        left.
+    async def kill(self) -> bool:
+        """Kill pid 1, even if the engine is down, and return whether it was seen to die.
+
+        The engine removes what is left.
         """
         self._signal()
-        with trio.move_on_after(client.TIMEOUT, shield=True):
+        with trio.move_on_after(client.TIMEOUT, shield=True) as wait:
             await trio.lowlevel.wait_readable(self.handle)
         self.abandon()
+        return not wait.cancelled_caught
+
+    def wake(self) -> None:
+        with contextlib.suppress(OSError):
+            self._signal(signal.SIGCONT)
 
     def abandon(self) -> None:
         """Kill pid 1 and let go of it, without waiting."""
@@ -43,9 +49,9 @@ class Container(Struct):
         os.close(self.handle)
         os.close(self.root)
 
-    def _signal(self) -> None:
+    def _signal(self, number: int = signal.SIGKILL) -> None:
         with contextlib.suppress(ProcessLookupError):
-            call("pidfd_send_signal", self.handle, signal.SIGKILL, None, 0)
+            call("pidfd_send_signal", self.handle, number, None, 0)
 
 
 class DockerSandbox(client.LaunchedSandbox):
@@ -54,7 +60,7 @@ class DockerSandbox(client.LaunchedSandbox):
     ) -> None:
         super().__init__(confinement, is_mediated=is_mediated)
         self._container, self._confinement, self._layout = container, confinement, layout
-        self._launcher, self.pid = container.channel, container.pid
+        self._launcher, self.pid, self._wake = container.channel, container.pid, container.wake
         self._counters = cgroups.Counters.of(container.pid)
 
     async def tighten(self, confinement: Confinement) -> None:
@@ -77,9 +83,9 @@ class DockerSandbox(client.LaunchedSandbox):
                     "run the command again",
                 )
 
-    async def _kill(self) -> None:
+    async def _kill(self) -> bool:
         self.exceeded()  # while its cgroup is there
-        await self._container.kill()
+        return await self._container.kill()
 
 
 async def start(
@@ -126,12 +132,12 @@ async def start(
             listener.bind(f"/proc/self/fd/{place}/{os.path.basename(path)}")
         listener.listen()
         try:
-            identity = await trio.to_thread.run_sync(engine.start, settings)
+            identity = await engine.calls.run(engine.start, settings)
             try:
                 return await _meet(engine, identity, listener, layout)
             except BaseException:
-                with trio.CancelScope(shield=True):
-                    await trio.to_thread.run_sync(engine.remove, identity)
+                with trio.CancelScope(shield=True), contextlib.suppress(Unavailable):
+                    await engine.calls.run(engine.remove, identity)
                 raise
         finally:
             os.unlink(path)
@@ -151,7 +157,7 @@ async def _meet(
             await trio.lowlevel.wait_readable(listener)
         if not waiting.cancelled_caught:
             break
-        if not await trio.to_thread.run_sync(engine.is_running, identity):
+        if not await engine.calls.run(engine.is_running, identity):
             break
     if waiting.cancelled_caught:
         raise Unavailable(

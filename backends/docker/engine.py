@@ -17,6 +17,7 @@ import docker.constants
 import docker.errors
 from docker.context.config import get_current_context_name
 
+from stockade.backends.docker.engine_calls import SILENT_STEPS, STEP, EngineCalls
 from stockade.backends.interface import Unavailable
 
 LABEL = "stockade.session"
@@ -65,10 +66,13 @@ def socket_path() -> str:
 class Engine:
     def __init__(self, session: str) -> None:
         self.socket, self._session = socket_path(), session
+        self.calls = EngineCalls(self.socket)
+        """Through which an event loop calls the other methods."""
         self._own_images: set[str] = set()
         with _explained("the Docker engine refused"):
-            self._api = docker.APIClient(f"unix://{self.socket}", version="auto", timeout=60)
-            self._api.trust_env = False
+            patience = SILENT_STEPS * STEP  # for its version, which it tells as readily as a ping
+            self._api = docker.APIClient(f"unix://{self.socket}", version="auto", timeout=patience)
+            self._api.trust_env, self._api.timeout = False, 60
             self.info: dict[str, Any] = self._api.info()
             if self.info.get("KernelVersion") != os.uname().release:
                 raise Unavailable(

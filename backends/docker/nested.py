@@ -34,6 +34,9 @@ class _ContainedProcess(SessionProcess):
         forks.withhold(started.channel.fileno())
         self._container = started
 
+    def _pid(self) -> int:
+        return self._container.pid
+
     def close(self) -> None:
         super().close()
         self._container.abandon()
@@ -95,7 +98,7 @@ class NestedBackend(LinuxBackend):
         started = await container.start(
             self._engine,
             self._folder,
-            await trio.to_thread.run_sync(self._engine.empty_image, ()),
+            await self._engine.calls.run(self._engine.empty_image, ()),
             "lent_namespaces:serve",
             plan.Mounts({}, {}, {}),
             starts_as_root=True,
@@ -124,7 +127,7 @@ class NestedBackend(LinuxBackend):
                 namespaces, os.getpid(), is_private, container.umask(), files, lifeline
             )
             protocol.send_request(started.channel, request)
-        ready = await client.answer(started.channel)
+        ready = await client.answer(started.channel, started.wake)
         with Handle(ready.descriptor) as root:
             if ready.pid != started.pid or not os.path.samestat(os.fstat(root), os.stat("/")):
                 raise Unavailable(
@@ -133,7 +136,7 @@ class NestedBackend(LinuxBackend):
                 )
         started.channel.setblocking(True)  # as any session process's is
         try:
-            (await client.borrow_socket(started.channel, socket.AF_INET)).close()
+            (await client.borrow_socket(started.channel, socket.AF_INET, started.wake)).close()
         except Unavailable as refusal:
             raise Unavailable(
                 f"even in a container, {refusal.cause}",

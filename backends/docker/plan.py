@@ -205,7 +205,7 @@ def lending_settings(user: int) -> dict[str, Any]:
     }
 
 
-def device_settings(confinement: Confinement) -> dict[str, object]:
+def device_settings(confinement: Confinement) -> dict[str, Any]:
     """Return the rules that let the container open the granted devices, which are bound into it."""
     rules = []
     for node in map(os.stat, confinement.devices):
@@ -214,7 +214,7 @@ def device_settings(confinement: Confinement) -> dict[str, object]:
     return {"DeviceCgroupRules": rules}
 
 
-def limit_settings(confinement: Confinement) -> dict[str, object]:
+def limit_settings(confinement: Confinement) -> dict[str, Any]:
     """Return the engine's limits, with room for the launcher. The broker samples the exact ones."""
     memory = confinement.limits.memory + _LAUNCHER_MEMORY
     processes = min(max(confinement.limits.processes + _OWN_TASKS, _FEWEST_PROCESSES), MAX_PIDS)

@@ -104,19 +104,22 @@ async def test_commands_get_the_brokers_settings_its_proxy_and_sampled_limits(sc
     assert "samples" in lacking["hard_limits"]
 
 
-async def test_the_engines_socket_stays_out_while_protections_change(scratch):
+async def test_full_access_has_the_hosts_network_and_never_the_engines_socket(
+    scratch, open_session
+):
+    """A new hidden file makes the running sandbox take a newer plan."""
     path = os.environ["DOCKER_HOST"].removeprefix("unix://")
     line = f"{CONNECT} {path} 2>/dev/null && echo reached || echo closed"
+    masked = "until grep -qF '/new.pem ' /proc/self/mountinfo; do sleep 0.02; done"
     assert "reached" in scratch.host(line)
-    async with stockade.open_session(
-        scratch.workspace, backend="docker", root=True, read=[os.path.dirname(path)]
-    ) as session:
-        hidden = "until test -e .env && ! cat .env >/dev/null 2>&1; do sleep 0.02; done"
-        job = await session.start(f"{line}; {hidden}; {line}; test -S {path}")
-        await job.wait_for("closed")
-        (scratch.workspace / ".env").write_text("A=1")
-        result = await job.wait()
-    assert (result.stdout, result.exit_code) == ("closed\nclosed\n", 1), result
+    with serving(scratch.outside) as server:
+        fetch = f"curl -s --noproxy '*' http://{server.address}/canary"
+        async with open_session("full-access", root=True, hide=["**/*.pem"]) as session:
+            job = await session.start(f"{fetch}; {line}; {masked}; {line}; test -S {path}")
+            await job.wait_for("closed")
+            (scratch.workspace / "new.pem").touch()
+            result = await job.wait()
+    assert (result.stdout.split(), result.exit_code) == ([scratch.secret, "closed", "closed"], 1)
 
 
 def test_a_socket_is_hidden_where_commands_would_see_it():
