@@ -45,11 +45,11 @@ async def mediated_cc(bench: Bench) -> list[Row]:
 @measurement
 async def mediated_tar(bench: Bench) -> list[Row]:
     """Unpacking an archive."""
-    return await _mediated(bench, workloads.tar, target=None)
+    return await _mediated(bench, workloads.tar, target=4)
 
 
 async def _mediated(
-    bench: Bench, prepare: Callable[[Path], list[str]], *, target: float | None, rounds: int = 7
+    bench: Bench, prepare: Callable[[Path], list[str]], *, target: float, rounds: int = 7
 ) -> list[Row]:
     outside, plain, secretive = places = [bench.new_workspace() for _ in range(3)]
     argv, *_ = [prepare(place) for place in places]

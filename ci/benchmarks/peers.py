@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import math
-import shutil
 import sys
 import tempfile
 from collections.abc import Callable
@@ -49,6 +48,9 @@ WORK = {
     "cc": Work(workloads.cc, 5),
     "find": Work(lambda _: workloads.FIND, 7),
     "tar": Work(workloads.tar, 7),
+    "npm ci": Work(workloads.npm, 3),
+    "pip": Work(workloads.pip, 3),
+    "checkout": Work(workloads.git, 5),
     "64 MB out": Work(lambda _: ["head", "-c", "64M", "/dev/zero"], 5),
 }
 
@@ -74,7 +76,7 @@ async def _contender(
             await run(argv)
 
     async def later() -> float:
-        shutil.rmtree(workspace / "tree", ignore_errors=True)
+        workloads.reset(workspace)
         started = perf_counter()
         async with trio.open_nursery() as nursery:
             for _ in range(work.at_once):
