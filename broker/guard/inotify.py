@@ -6,7 +6,10 @@ import errno
 import os
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+import trio
 
 from stockade.broker.guard import subscriptions
 from stockade.broker.guard.subscriptions import Alarm, Subscription
@@ -18,6 +21,9 @@ if sys.platform == "linux":
 
     _ENTRIES = int(flags.MOVED_FROM | flags.MOVED_TO | flags.CREATE | flags.DELETE | flags.ONLYDIR)
     _ATTRIB, _MODIFY = int(flags.ATTRIB), int(flags.MODIFY)
+
+T = TypeVar("T")
+A = TypeVar("A")
 
 OUT_OF_WATCHES = (
     "This user has run out of inotify watches, so the session has freed its own and looks through "
@@ -57,6 +63,12 @@ class WatchedDisk(Disk):
         self._names: dict[int, set[str]] = {}
         self._whole: set[int] = set()
         self._watches: dict[str, int] = {}
+        self._checks: dict[str, list[Callable[[], bool]]] = {}
+        """For each file that the survey asked about, tests that the answers are still the same."""
+        self._asked: dict[tuple[int, str], set[str]] = {}
+        """Those files, by the watch and the name of the events that concern them."""
+        self._doubted: set[str] = set()
+        """Those of them that have changed."""
 
     def close(self) -> None:
         if self._inotify:
@@ -66,6 +78,7 @@ class WatchedDisk(Disk):
         self.is_stale()
         self._stale = False
         self._names, self._whole, self._watches = {}, set(), {}
+        self._checks, self._asked, self._doubted = {}, {}, set()
 
     def mark_stale(self) -> None:
         self._stale = True
@@ -79,14 +92,39 @@ class WatchedDisk(Disk):
             return True
         for watch, mask, _, name in self._inotify.read():  # all that is queued
             self._take(watch, mask, name)
-        return self._stale
+        return self._stale or bool(self._doubted)
+
+    async def is_stale_on_inspection(self) -> bool:
+        """Return `is_stale`, but look first whether the files that changed give other answers.
+
+        No scan may be under way. This cannot be cancelled.
+        """
+        if self.is_stale() and not (self._stale or self.needs_polling):
+            doubted, self._doubted = self._doubted, set()
+            holds = False
+            try:
+                with trio.CancelScope(shield=True), contextlib.suppress(Exception):  # a scan tells
+                    holds = await trio.to_thread.run_sync(self._answers_hold, doubted)
+            finally:
+                self._stale |= not holds
+        return self._stale or self.needs_polling
+
+    def _answers_hold(self, files: Iterable[str]) -> bool:
+        for path in files:
+            self._watch_asked(path)  # it may be another inode now
+            self._cache.pop(path, None)
+            if not all(check() for check in self._checks[path]):
+                return False
+        return True
 
     def _take(self, watch: int, mask: int, name: str) -> None:
         if mask & (flags.Q_OVERFLOW | flags.UNMOUNT):
             self.generation += 1
             self.invalidate()
-        elif mask & flags.IGNORED:
+        self._doubted.update(self._asked.get((watch, name), ()))
+        if mask & flags.IGNORED:
             self._searched.pop(watch, None)
+            self._asked.pop((watch, ""), None)
         if watch in self._whole or name in self._names.get(watch, ()):
             self._stale = True
             if mask & flags.ISDIR and mask & (flags.MOVED_FROM | flags.MOVED_TO | flags.DELETE):
@@ -135,14 +173,36 @@ class WatchedDisk(Disk):
             if steps[-1][0] in self._watches:
                 break
         for folder, name in reversed(steps):  # from the top, so that a new folder is not missed
-            if folder not in self._watches:
-                self._watches[folder] = self._watch(folder, _ENTRIES | _ATTRIB, by_name=True)
-            if self._watches[folder] >= 0:
-                self._names.setdefault(self._watches[folder], set()).add(name)
-                self._inotify.want(self._watches[folder], name, _ENTRIES | _ATTRIB)
+            if (watch := self._watch_names_in(folder)) >= 0:
+                self._names.setdefault(watch, set()).add(name)
+                self._inotify.want(watch, name, _ENTRIES | _ATTRIB)
         if content and not os.path.isdir(path):
             self._whole.add(self._watch(path, _MODIFY | _ATTRIB))
             self._whole.discard(-1)
+
+    def _watch_names_in(self, folder: str) -> int:
+        if folder not in self._watches:
+            self._watches[folder] = self._watch(folder, _ENTRIES | _ATTRIB, by_name=True)
+        return self._watches[folder]
+
+    def ask(self, path: str, read: Callable[[str], T], question: Callable[[T], A]) -> A:
+        if path not in self._checks:
+            self._checks[path] = []
+            self._watch_asked(path)
+        answer = super().ask(path, read, question)
+        self._checks[path].append(lambda: question(self._cached(path, read)) == answer)
+        return answer
+
+    def _watch_asked(self, path: str) -> None:
+        if self.needs_polling or self._inotify is None:
+            return
+        folder, name = os.path.split(path)
+        self.depend(folder)
+        if (watch := self._watch_names_in(folder)) >= 0:
+            self._asked.setdefault((watch, name), set()).add(path)
+            self._inotify.want(watch, name, _ENTRIES | _ATTRIB)
+        if not os.path.isdir(path) and (watch := self._watch(path, _MODIFY | _ATTRIB)) >= 0:
+            self._asked.setdefault((watch, ""), set()).add(path)
 
     def depend_on_entries(self, folder: str) -> None:
         if not self.needs_polling and (watch := self._watch(folder, _ENTRIES)) >= 0:

@@ -94,7 +94,8 @@ class _Instance:
         self._thread.join()
         for end in self._bell:
             os.close(end)
-        self.kernel.close()
+        with self.changing:
+            self.kernel.close()
 
 
 _instances, _open = Shared[_Instance](), set[_Instance]()
@@ -135,17 +136,20 @@ class Subscription:
             with instance.reading:
                 instance.users.setdefault(watch, set()).add(self)
                 self._names.setdefault(watch, set())
-        if not by_name:
-            self.want(watch, None, mask)
+                if not by_name:
+                    self._want(watch, None, mask)
         return watch
 
     def want(self, watch: int, name: str | None, mask: int) -> None:
         """Deliver from now on a watched folder's events for this name."""
         with self._instance.reading:
             if watch in self._names:
-                self._names[watch].add(name)
-                masks = self._instance.masks.setdefault((watch, name), {})
-                masks[self] = masks.get(self, 0) | mask & _KINDS
+                self._want(watch, name, mask)
+
+    def _want(self, watch: int, name: str | None, mask: int) -> None:
+        self._names[watch].add(name)
+        masks = self._instance.masks.setdefault((watch, name), {})
+        masks[self] = masks.get(self, 0) | mask & _KINDS
 
     def read(self) -> list[Event]:
         """Return the events since the last call, without waiting."""
@@ -179,8 +183,11 @@ class Subscription:
             instance.subscriptions.remove(self)
         with instance.changing:
             watches = list(self._names)
+        _instances.release(instance)
         for watch in watches:
             with instance.changing:
+                if instance.kernel.closed:  # which has freed them all, and much faster
+                    return
                 with instance.reading:
                     if watch not in self._names:
                         continue
@@ -191,7 +198,6 @@ class Subscription:
                     del instance.users[watch]
                 with contextlib.suppress(OSError):  # its file has been removed
                     instance.kernel.rm_watch(watch)
-        _instances.release(instance)
 
 
 class Alarm:

@@ -13,6 +13,7 @@ from msgspec import Struct
 from stockade.policy.scan import filesystem
 
 T = TypeVar("T")
+A = TypeVar("A")
 
 
 class Listing(Struct):
@@ -43,12 +44,11 @@ class Disk:
     def search(self, folder: str, wanted: Callable[[str], bool]) -> Listing:
         """List a folder without following links. Raise OSError if it cannot be listed."""
         listing = Listing([], [])
-        prefix = folder.rstrip("/") + "/"
         with os.scandir(folder) as entries:
             for entry in entries:
                 if entry.is_dir(follow_symlinks=False):
                     listing.folders.append(entry.name)
-                if wanted(prefix + entry.name):
+                if wanted(entry.path):
                     listing.names.append(entry.name)
         return listing
 
@@ -74,9 +74,15 @@ class Disk:
                 raise
             return []
 
-    def cached(self, path: str, read: Callable[[str], T]) -> T:
-        """Return `read(path)`, calling it again only when the file has changed."""
-        self.depend(path, content=True)
+    def ask(self, path: str, read: Callable[[str], T], question: Callable[[T], A]) -> A:
+        """Return `question(read(path))`. The survey is stale once that has another answer.
+
+        This suits a file that changes often in ways that do not matter. `read` is called again only
+        when the file has changed, and `question` must rest on nothing but its argument.
+        """
+        return question(self._cached(path, read))
+
+    def _cached(self, path: str, read: Callable[[str], T]) -> T:
         try:
             status = os.stat(path)
         except OSError:

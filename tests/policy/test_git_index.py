@@ -53,3 +53,15 @@ def test_a_missing_or_cut_off_index_is_no_error(scratch, git_dir):
         assert Index(str(git_dir)).gitlinks() <= {"a/file", "link", "s", "su", "sub"}
     (git_dir / "index").unlink()
     assert Index(str(git_dir)).gitlinks() == set()
+
+
+def test_gitlinks_are_found_among_thousands_of_files(scratch, git_dir):
+    names = [f"{number:04}{'x' * (number % 251)}" for number in range(4000)]
+    links = {names[place] for place in (0, 159, 160, 161, 1439, 2500, 3999)}
+    lines = (f"{160000 if name in links else 100644} ID\t{name}\n" for name in names)
+    (scratch.workspace / "entries").write_text("".join(lines))
+    scratch.host(f"""
+        sed "s/ID/$(git hash-object link)/" entries | git update-index --index-info
+        git update-index --skip-worktree {names[2000]}
+    """)
+    assert Index(str(git_dir)).gitlinks().intersection(names) == links

@@ -4,6 +4,7 @@ import bisect
 import functools
 import hashlib
 import os
+import re
 import struct
 from collections.abc import Iterator
 
@@ -12,6 +13,7 @@ from stockade.policy.scan import filesystem
 _MAX_BYTES = 1 << 30
 _MODE_AT, _OBJECT_AT = 24, 40
 _GITLINK, _REGULAR = 0o160000, 0o100000
+_RUN = 256  # entries
 _HASH_SIZES = {"sha1": 20, "sha256": 32}
 
 
@@ -69,13 +71,19 @@ class Index:
         )
 
     def gitlinks(self) -> set[str]:
+        """Return the names of the gitlinks, which are the submodules."""
+        return self._gitlinks
+
+    @functools.cached_property
+    def _gitlinks(self) -> set[str]:
         """Both object formats are tried, since it is a command that may have written the file."""
         found: set[bytes] = set()
         for size in _HASH_SIZES.values():
-            entries = [entry for part in self._parts for entry in _entries(part, size)]
+            entries = (e for part in self._parts for e in _entries(part, size, for_gitlinks=True))
             links = {name for name, mode, _ in entries if mode & 0o170000 == _GITLINK}
-            # A split index changes a shared entry's mode without repeating its name.
-            found |= {name for name, _, _ in entries} if b"" in links else links
+            if b"" in links:  # a split index changes a shared entry's mode without its name
+                links = {name for part in self._parts for name, _, _ in _entries(part, size)}
+            found |= links
         return {os.fsdecode(name) for name in found if name and b"\0" not in name}
 
 
@@ -97,15 +105,22 @@ def _object_ids(content: bytes) -> list[bytes]:
     return [hashlib.new(name, blob).digest() for name in _HASH_SIZES]
 
 
-def _entries(data: bytes, hash_size: int) -> Iterator[tuple[bytes, int, bytes]]:
-    """Yield each entry's name, mode and object id."""
+def _entries(
+    data: bytes, hash_size: int, *, for_gitlinks: bool = False
+) -> Iterator[tuple[bytes, int, bytes]]:
+    """Yield each entry's name, mode and object id. With `for_gitlinks`, others may be left out."""
     if len(data) < 12 or not data.startswith(b"DIRC"):
         return
     version, count = struct.unpack_from(">II", data, 4)
     head = struct.Struct(f">{_MODE_AT}xI{_OBJECT_AT - _MODE_AT - 4}x{hash_size}sH")
     start, name = 12, b""
+    plain = _plain_run(hash_size) if for_gitlinks and version != 4 and count > 8 * _RUN else None
     try:
-        for _ in range(count):
+        while count:
+            if plain and count % _RUN == 0 and (run := plain.match(data, start)):
+                start, count = run.end(), count - _RUN
+                continue
+            count -= 1
             mode, blob, flags = head.unpack_from(data, start)
             at = start + head.size + (2 if flags & 0x4000 else 0)
             prefix = b""
@@ -121,6 +136,20 @@ def _entries(data: bytes, hash_size: int) -> Iterator[tuple[bytes, int, bytes]]:
             start = end + 1 if version == 4 else start + ((end - start + 8) & ~7)
     except (struct.error, ValueError, IndexError):
         return
+
+
+@functools.cache
+def _plain_run(hash_size: int) -> re.Pattern[bytes]:
+    """Return a pattern for _RUN padded entries that are no gitlinks, and have names of under 256
+    bytes and no extended flags. It passes over them many times faster than a loop would."""
+    head, lengths = _OBJECT_AT + hash_size + 2, dict[int, bytes]()
+    for length in range(256):
+        rest = ((head + length + 8) & ~7) - head
+        lengths[rest] = lengths.get(rest, b"") + rb"\x%02x" % length
+    names = b"|".join(b"[%s].{%d}" % (each, rest) for rest, each in lengths.items())
+    mode = rb".{%d}[^\xe0-\xef].{%d}" % (_MODE_AT + 2, head - _MODE_AT - 5)
+    flags = rb"[\x00\x10\x20\x30\x80\x90\xa0\xb0]"
+    return re.compile(b"(?s)(?:%s%s(?:%s)){%d}" % (mode, flags, names, _RUN))
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:

@@ -7,7 +7,8 @@ treats all that it reads as something that a command may have written.
 
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from msgspec import Struct
 
@@ -20,6 +21,8 @@ from stockade.policy.scan.git.index import Index
 # In a git folder: what makes git start a program, or look elsewhere for what does.
 CONTROL_FILES = ("config", "config.worktree", "commondir", "hooks")
 MAX_INDEXED_BYTES = 1 << 20
+
+T = TypeVar("T")
 
 
 class Repository(Struct):
@@ -70,7 +73,8 @@ class Layout:
     ) -> None:
         """Unless `is_searched`, only `user_files` are found, and no repository."""
         self._writable, self._sources, self._disk = writable, sources, disk
-        self._indexes: list[tuple[str, Index]] = []
+        self._git_dirs: dict[str, str] = {}
+        """The git folder of each work tree."""
         self.repositories: dict[str, Repository] = {}
         self.worktrees: list[Worktree] = []
         self.closed: list[str] = []
@@ -98,24 +102,27 @@ class Layout:
 
     def in_index(self, path: str, content: bytes) -> bool:
         """Whether the index of a work tree that holds `path` has a file with this content."""
-        return any(paths.within(path, top) and index.holds(content) for top, index in self._indexes)
+        return any(
+            top in self._git_dirs and self._ask_index(top, lambda index: index.holds(content))
+            for top in paths.lineage(path)
+        )
 
     def is_indexed(self, path: str) -> bool:
         """Whether this is a file whose content the index has, or a folder with tracked files."""
-        holders = [
-            found for found in self._indexes if paths.within(os.path.dirname(path), found[0])
-        ]
-        if not holders:
+        if (top := paths.nearest(os.path.dirname(path), self._git_dirs)) is None:
             return False
-        top, index = max(holders, key=lambda found: len(found[0]))
         name = os.path.relpath(path, top)
         if os.path.isdir(path):
-            return index.tracks_beneath(name)
-        if not index.tracks(name):
+            return self._ask_index(top, lambda index: index.tracks_beneath(name))
+        if not self._ask_index(top, lambda index: index.tracks(name)):
             return False
         self._disk.depend(path, content=True)
         content = _read_exactly(path)
-        return content is not None and index.tracks(name, content)
+        return content is not None and self._ask_index(top, lambda i: i.tracks(name, content))
+
+    def _ask_index(self, top: str, question: Callable[[Index], T]) -> T:
+        """Put a question to a work tree's index, which nearly every git command rewrites."""
+        return self._disk.ask(f"{self._git_dirs[top]}/index", _read_index, question)
 
     def _add_work_trees(self, tops: list[str]) -> None:
         """Add the repositories of work trees, and of their submodules and linked worktrees."""
@@ -125,9 +132,8 @@ class Layout:
             git_dir = self._add_dot_git(top)
             if git_dir is None:
                 continue
-            index = self._disk.cached(f"{git_dir}/index", _read_index)
-            self._indexes.append((top, index[0]))
-            trees = [_join(top, name) for name in index[1]]
+            self._git_dirs[top] = git_dir
+            trees = [_join(top, name) for name in self._ask_index(top, Index.gitlinks)]
             if (common := common_dir(git_dir)) not in listed:
                 listed.add(common)
                 for linked in self._disk.folders(f"{common}/worktrees") or ():
@@ -344,9 +350,8 @@ def _work_trees(git_dir: str) -> list[str]:
     return [_join(git_dir, value) for value in config.core_values(entries, "worktree")]
 
 
-def _read_index(path: str) -> tuple[Index, set[str]]:
-    index = Index(os.path.dirname(path))
-    return index, index.gitlinks()
+def _read_index(path: str) -> Index:
+    return Index(os.path.dirname(path))
 
 
 def _target(file: str) -> str | None:
