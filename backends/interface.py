@@ -16,6 +16,7 @@ from typing import ClassVar, Protocol, runtime_checkable
 from msgspec import Struct
 from msgspec.structs import fields
 
+from stockade.backends import shortages
 from stockade.backends.call import Call as Call
 from stockade.policy.confinement import Confinement, Network
 
@@ -56,7 +57,7 @@ def starting() -> Iterator[None]:
     except OSError as error:
         raise Unavailable(
             f"the sandbox could not be started ({error.strerror})",
-            "check the limits on processes and open files",
+            shortages.remedy(error, shortages.EITHER_LIMIT),
         ) from error
 
 
@@ -229,6 +230,8 @@ class Sandbox(Protocol):
     async def aclose(self) -> None:
         """Kill every process inside and wait until all are dead, even if the caller is
         cancelled.
+
+        A sandbox that gives up waiting sets `may_have_outlived_closing`, and the result says so.
         """
 
 

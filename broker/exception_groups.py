@@ -5,13 +5,17 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def unwrapped() -> Iterator[None]:
-    """Raise a lone exception as itself, and not in the group that a nursery puts it in."""
+def unwrapped(*alike: type[Exception]) -> Iterator[None]:
+    """Raise a lone exception as itself, and not in the group that a nursery puts it in.
+
+    Of several whose types are all among `alike`, the first stands for the others.
+    """
     try:
         yield
     except BaseExceptionGroup as group:
         error: BaseException = group
-        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        are_alike = group.split(alike)[1] is None
+        while isinstance(error, BaseExceptionGroup) and (are_alike or len(error.exceptions) == 1):
             error = error.exceptions[0]
         if isinstance(error, BaseExceptionGroup):
             raise

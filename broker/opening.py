@@ -1,12 +1,15 @@
 """A session's life, which is either an `async with` block or the time from `open` to `aclose`."""
 
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from types import TracebackType
 from typing import Generic, TypeVar
 from weakref import WeakKeyDictionary
 
 import trio
+
+from stockade.backends import shortages
+from stockade.backends.interface import Unavailable
 
 T = TypeVar("T")
 Spawn = Callable[[Callable[[], Awaitable[None]]], object]
@@ -105,3 +108,18 @@ async def close(session: object) -> None:
 async def wait_until_closed(session: object) -> None:
     """Wait for the end of a session that `Opening.open` returned."""
     await _holders[session].ended.wait()
+
+
+class CannotOpen(Unavailable, OSError):
+    """The machine lacks something that a session needs. It has the `errno` of its cause."""
+
+
+@contextlib.contextmanager
+def explaining_failure() -> Iterator[None]:
+    """Give an OSError that is raised while a session is being made the remedy for its cause."""
+    try:
+        yield
+    except OSError as error:
+        refusal = CannotOpen(f"the session could not be opened ({error})", shortages.remedy(error))
+        refusal.errno = error.errno
+        raise refusal from error

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
+from stockade.backends import shortages
 from stockade.backends.interface import Unavailable
 from stockade.broker.shortening import byte_size, largest, leading, shortened, shortened_together
 from stockade.policy.escaping import printable
@@ -254,9 +255,8 @@ SESSION_CLOSED = Stop(Status.CANCELLED, "session_closed", "The session was close
 
 def unavailable(why: Unavailable | OSError) -> Result:
     """Return the result of an action for which there was no sandbox, or no means to make one."""
-    if isinstance(why, OSError):
-        remedy = "free some disk space or file descriptors"
-        why = Unavailable(f"the sandbox could not be prepared ({why})", remedy)
+    if not isinstance(why, Unavailable):
+        why = Unavailable(f"the sandbox could not be prepared ({why})", shortages.remedy(why))
     return Result(Status.UNAVAILABLE, "unavailable", f"Nothing was run, as {why}.")
 
 

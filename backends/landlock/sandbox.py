@@ -33,6 +33,8 @@ def link_the_kept(stand_ins: StandIns) -> None:
 
 
 class MediatedSandbox(SupervisedSandbox):
+    _HELPERS = 3
+
     def __init__(self, confinement: Confinement, port: int, reads: Reads) -> None:
         self._confinement, self._proxy_port, self._reads = confinement, port, reads
         self._split = plan.split_folders(confinement) if self._reads is Reads.NONE else ()
@@ -48,7 +50,7 @@ class MediatedSandbox(SupervisedSandbox):
         return stamps
 
     async def wait_until_built(self) -> None:
-        await answer(self._launcher)
+        await answer(self._launcher, self._wake)
 
     def start(self, command: Command) -> None:
         """Start a command, or raise SandboxLost if the Landlock rules have become stale.

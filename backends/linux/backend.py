@@ -42,7 +42,7 @@ class LinuxBackend(ForkingBackend):
             from stockade.backends.launcher.host import client, seccomp
 
             seccomp.refusing_filter(True)
-            return await client.borrow_socket(process.channel, family)
+            return await client.borrow_socket(process.channel, family, process.wake)
 
     async def mount(self, overlay: Overlay) -> int:
         place, upper, work = map(os.fsencode, (overlay.place, overlay.upper, overlay.work))
@@ -67,7 +67,7 @@ class LinuxBackend(ForkingBackend):
             with ours:
                 with theirs:
                     send_request(process.channel, request(Descriptor(theirs.fileno())))
-                handle = await client.answer_with_descriptor(ours)
+                handle = await client.answer_with_descriptor(ours, process.wake)
         self._with_overlay = process
         return handle
 

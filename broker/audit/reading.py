@@ -39,7 +39,7 @@ def _time_of(record: dict[str, Any]) -> float:
 
 def _records_in(folder: str) -> Iterator[dict[str, Any]]:
     for _, line in _lines(folder):
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError, RecursionError):
             if isinstance(record := json.loads(line), dict):
                 yield record
 

@@ -1,7 +1,9 @@
 """Compares two policies on what the log says was tried."""
 
 import contextlib
+import os
 from collections.abc import Iterator
+from typing import Any
 
 from msgspec import Struct
 
@@ -68,9 +70,24 @@ def _tried(state: str, workspace: str) -> Iterator[Need]:
     """Yield the needs for paths and the network in a workspace's records, blocked ones too."""
     for record in reading.records(state):
         if record.get("workspace") == workspace:
-            for entry in (record, *record.get("denials", ())):
-                capability = _REPLAYED.get(entry.get("capability") or entry.get("kind") or "")
-                if capability and isinstance(resource := entry.get("resource"), str):
-                    with contextlib.suppress(ValueError):  # a credential route, which is no host
-                        is_path = resource.startswith("/")
-                        yield PathNeed(capability, resource) if is_path else network_need(resource)
+            denials = record.get("denials")
+            yield from filter(
+                None, map(_need_in, [record, *denials] if isinstance(denials, list) else [record])
+            )
+
+
+def _need_in(entry: Any) -> Need | None:
+    """Return the need that a record or a denial names, unless it is damaged or has none."""
+    match entry:
+        case {"capability": str(kind), "resource": str(resource)} | {
+            "kind": str(kind),
+            "resource": str(resource),
+        }:
+            if kind in _REPLAYED and "\0" not in resource:
+                with contextlib.suppress(ValueError):  # a credential route, or no name at all
+                    os.fsencode(resource)
+                    is_path = resource.startswith("/")
+                    return (
+                        PathNeed(_REPLAYED[kind], resource) if is_path else network_need(resource)
+                    )
+    return None

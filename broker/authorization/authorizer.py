@@ -1,6 +1,7 @@
 """Gets each of an action's needs decided, asked about and logged. Only the broker asks."""
 
 import contextlib
+import errno
 import hashlib
 import marshal
 import math
@@ -13,6 +14,7 @@ import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
+from stockade.backends import shortages
 from stockade.broker.audit.log import AuditLog
 from stockade.broker.authorization.approvals import Approvals
 from stockade.broker.authorization.memory import Memory
@@ -324,10 +326,12 @@ class Authorizer:
                 {"time": time.time(), "event": event, "id": ticket.id, **about, **more}
             )
         except OSError as error:
+            remedy = shortages.remedy(error)
+            if error.errno not in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+                remedy = "make room, or set XDG_STATE_HOME to a writable folder"
             message = (
                 f"Nothing was done, as the audit log cannot be written ({error.strerror}"
-                f"{f': {error.filename}' if error.filename else ''}); make room, or set "
-                "XDG_STATE_HOME to a writable folder."
+                f"{f': {error.filename}' if error.filename else ''}); {remedy}."
             )
             raise Refused(Result(Status.UNAVAILABLE, "audit_failed", message)) from error
 

@@ -34,7 +34,7 @@ def _line(record: dict[str, Any]) -> str:
         words += [f"-> {record['renamed_to']}"] if record.get("renamed_to") else []
         words += (f"[{d['kind']} {d['resource']}]" for d in record.get("denials", ()))
         return f"{when}  {record['id']}  {record['event']:10}{' '.join(words)}"
-    except (KeyError, TypeError, ValueError, OverflowError):
+    except (KeyError, TypeError, ValueError, OverflowError, OSError, RecursionError):
         return "(a damaged record; run `stockade audit verify`)"
 
 

@@ -1,6 +1,5 @@
 """The start and the end of the process."""
 
-import contextlib
 import gc
 import os
 import sys
@@ -8,8 +7,14 @@ import sys
 import stockade
 from stockade.broker.terminal.exit_codes import REFUSED
 
+_INTERRUPTED = 130
+
 
 def main() -> None:
+    sys.excepthook = lambda *why: _end_if_interrupted(why[1]) or sys.__excepthook__(*why)
+    sys.unraisablehook = lambda why: (
+        _end_if_interrupted(why.exc_value) or sys.__unraisablehook__(why)
+    )
     if refusal := stockade._refusal_of_system():  # noqa: SLF001
         print(f"stockade: {refusal}", file=sys.stderr)
         sys.exit(REFUSED)
@@ -22,9 +27,22 @@ def main() -> None:
             os.open(os.devnull, os.O_RDWR)
     status = _dispatch(sys.argv[1:])
     for stream in filter(None, (sys.stdout, sys.stderr)):
-        with contextlib.suppress(OSError):  # the reader has gone
+        try:  # noqa: SIM105  (contextlib would be loaded before Ctrl-C is provided for)
             stream.flush()
+        except OSError:  # the reader has gone
+            pass
     os._exit(status)  # all is closed, and taking the interpreter apart is slow
+
+
+def _end_if_interrupted(error: BaseException | None) -> bool:
+    """End quietly after Ctrl-C, however an import or a nursery has wrapped it."""
+    pending = [error]
+    for each in filter(None, pending):
+        if isinstance(each, KeyboardInterrupt):
+            os._exit(_INTERRUPTED)
+        inner = (*getattr(each, "exceptions", ()), each.__cause__, each.__context__)
+        pending += [one for one in inner if one not in pending]
+    return False
 
 
 def _dispatch(arguments: list[str]) -> int:

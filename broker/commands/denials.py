@@ -7,6 +7,7 @@ A report goes to the person and often to a model, so it follows these rules:
 - Whether a hidden path outside the roots exists never shows in the reads that are reported.
 """
 
+import contextlib
 import os
 import re
 import sys
@@ -58,6 +59,7 @@ _COMPLAINT = (
     r"|not appear to be a git repository"
 )
 _OF_WRITING = r"(?i)read-only file|resource busy|EROFS|could not write|cannot (create|touch|move)"
+_OF_RUNNING = r"(?i)permission denied|EACCES|failed to map segment"
 
 _BLOCKED: dict[DenialKind, tuple[Reason, str]] = {
     DenialKind.READ: ("blocked_read", "reading"),
@@ -111,6 +113,12 @@ class Reporter:
             if cause := git_failures.cause_of(output, view):
                 found[:0] = cause.denials
                 notices.append(cause.notice)
+            elif notice := self._about_noexec(output):
+                notices.append(notice)
+                inferred = self._inferred(output, cwd, writes_too=not trace.observed)
+                found += (
+                    d for d in inferred if d and not paths.nearest(d.resource, view.host.runtimes)
+                )
             else:
                 found += self._inferred(output, cwd, writes_too=not trace.observed)
         denials: dict[str, Denial] = {}
@@ -144,6 +152,19 @@ class Reporter:
         found = [self._observed(call, target, cwd, words) for call, target in attempts]
         found += self._missed([target for call, target in attempts if call is Call.READ])
         return [denial for denial in found if denial and not self._did_not_matter(denial)]
+
+    def _about_noexec(self, output: str) -> str | None:
+        """Return a notice if the failure may be that of a program in a `noexec` /tmp."""
+        private = self._confinement.private
+        if not (private and sys.platform == "linux" and re.search(_OF_RUNNING, output)):
+            return None
+        with contextlib.suppress(OSError):
+            if os.statvfs(private.tmp).f_flag & os.ST_NOEXEC:
+                return (
+                    f"No program in $TMPDIR can run, as the host's {private.tmp} is on a `noexec` "
+                    "mount; set TMPDIR to a folder in the workspace."
+                )
+        return None
 
     def _did_not_matter(self, denial: Denial) -> bool:
         """Return whether a command that succeeded can only have tried this in passing.

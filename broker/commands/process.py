@@ -30,6 +30,10 @@ _QUICK = 0.005  # a command that ends this soon never needs a task to read its o
 _SINK_GRACE = 1.0  # for a sink to take the last output, once it is to be abandoned
 _GATHER = 0.001  # a reader that is woken by every small write slows the writer down
 _SMALL_READ, _MAX_LEFT_IN_PIPE = 1 << 15, 1 << 20
+_NOT_SEEN_TO_DIE = (
+    "The command's processes may still be running: its sandbox was told to end, and was not seen "
+    "to. A debugger, a frozen cgroup or a hung file system can cause that."
+)
 
 
 class Stdio(Struct, frozen=True):
@@ -103,6 +107,8 @@ class Process:
             if self._delivering.cancelled_caught:
                 self.drain()
                 self.notices.append("`on_output` did not return in time, and missed some output.")
+            if getattr(self._sandbox, "may_have_outlived_closing", False):
+                self.notices.append(_NOT_SEEN_TO_DIE)
             self._close()
 
     def _start(

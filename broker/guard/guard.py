@@ -12,6 +12,7 @@ The rules:
 """
 
 import contextlib
+import errno
 import math
 import os
 from collections.abc import AsyncIterator
@@ -20,6 +21,7 @@ from typing import TYPE_CHECKING
 import trio
 from msgspec.structs import replace
 
+from stockade.backends import shortages
 from stockade.backends.interface import Unavailable
 from stockade.broker.audit import approved_writes
 from stockade.broker.events import Events
@@ -178,8 +180,9 @@ class Guard:
 
     async def _refresh(self, new_policy: Policy | None = None) -> None:
         """Bring the Snapshot and the writers up to date. The caller holds the lock."""
+        is_stale = await self._disk.is_stale_on_inspection()
         final = not any(writer.is_running for writer in self._writers)
-        if not (self._disk.is_stale() or (final and self.snapshot.survey.is_provisional)):
+        if not (is_stale or (final and self.snapshot.survey.is_provisional)):
             return
         policy = new_policy or self.snapshot.policy
         with trio.CancelScope(shield=True):
@@ -188,12 +191,7 @@ class Guard:
             except Exception as error:  # whatever it is, nothing may go on unguarded
                 self._disk.invalidate()
                 self.snapshot = replace(self.snapshot, policy=policy)
-                failure = Unavailable(
-                    f"the protected paths could not be checked ({error})",
-                    "free some disk space or file descriptors, and run again",
-                )
-                if isinstance(error, scanner.Unsurveyable):
-                    failure = Unavailable(error.cause, error.remedy)
+                failure = _why_not_scanned(error)
                 await self._end_all(failure)
                 raise failure from error
             for writer in list(self._writers):
@@ -268,3 +266,17 @@ class Guard:
 
     def close(self) -> None:
         self._disk.close()
+
+
+def _why_not_scanned(error: Exception) -> Unavailable:
+    """Return the refusal for a scan that failed, with the remedy for its cause."""
+    if isinstance(error, scanner.Unsurveyable):
+        return Unavailable(error.cause, error.remedy)
+    if isinstance(error, OSError) and error.errno == errno.ENAMETOOLONG and error.filename:
+        start = os.fsdecode(error.filename)[:200].rpartition("/")[0]
+        return Unavailable(
+            f"the folders beneath {start!r} are nested too deeply to search for protected paths",
+            "remove them, or name the folder that holds them in `deny`",
+        )
+    cause = f"the protected paths could not be checked ({error})"
+    return Unavailable(cause, shortages.remedy(error))

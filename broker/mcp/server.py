@@ -12,13 +12,14 @@ import trio
 from mcp.server.context import CallNext, HandlerResult
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
+from mcp.shared.exceptions import MCPError
 
 from stockade.broker.exception_groups import unwrapped
-from stockade.broker.mcp import listing
+from stockade.broker.mcp import listing, stray_bytes
 from stockade.broker.mcp.elicitation import Calls, Context, Outcome
 from stockade.broker.result import Result, Status
 from stockade.broker.session import Session
-from stockade.broker.tools import replies
+from stockade.broker.tools import catalogue, replies
 
 _PROGRESS_INTERVAL = 2  # seconds
 _LAPSED = "That question is no longer open, and nothing more was done."
@@ -52,6 +53,8 @@ class _Handlers:
         return types.ListToolsResult(tools=listing.offered(self._session))
 
     async def call_tool(self, context: Context, params: types.CallToolRequestParams) -> Outcome:
+        if params.name not in catalogue.ACTION_TOOLS | catalogue.JOB_TOOLS:
+            raise MCPError(types.INVALID_PARAMS, f"There is no tool {params.name!r}.")
         async with _reporting_progress(context):
             if params.request_state is None:
                 return await self._calls.begin(context, params, self._carry_out)
@@ -61,6 +64,7 @@ class _Handlers:
 
     async def _carry_out(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
         await self._is_prepared.wait()
+        arguments = stray_bytes.restored(arguments)
         try:
             return _as_mcp(await self._session.call_tool(name, arguments, limit=self._reply_limit))
         except Exception as error:  # or the server would end, with all of its jobs
@@ -97,7 +101,8 @@ async def _reporting_progress(context: Context) -> AsyncIterator[None]:
 
 async def serve(session: Session, reply_limit: int) -> None:
     """Serve on the standard streams, until the client closes them."""
-    async with trio.open_nursery() as nursery, stdio_server() as (incoming, outgoing):
+    lines: Any = stray_bytes.marked_lines()  # the SDK only iterates over its input
+    async with trio.open_nursery() as nursery, stdio_server(lines) as (incoming, outgoing):
         handlers = _Handlers(session, Calls(session, nursery), reply_limit)
         nursery.start_soon(handlers.prepare)
         server: Server[Any] = Server(

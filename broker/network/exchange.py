@@ -35,6 +35,8 @@ class HttpStream:
     def __init__(self, stream: trio.abc.Stream, role: type[h11.CLIENT | h11.SERVER]) -> None:
         self.stream = stream
         self.http = h11.Connection(role, max_incomplete_event_size=MAX_HEAD_BYTES)
+        self.via: Headers = []
+        """What is added to the messages that are passed on for a client that knows of the proxy."""
 
     async def receive(self) -> object:
         while (event := self.http.next_event()) is h11.NEED_DATA:
@@ -132,14 +134,14 @@ class Redactor:
             data = data.replace(secret, b"*" * len(secret))
         return data
 
-    def head(self, response: h11.Response) -> h11.Response:
+    def head(self, response: h11.Response, via: Headers) -> h11.Response:
         """Return the head with the secret masked, or raise HttpError if the body could hide it."""
         encodings = {v.lower() for name, v in response.headers if name == b"content-encoding"}
         if self._secrets and encodings - {b"identity"}:
             raise HttpError(
                 502, "The answer is compressed, so it cannot be checked for the secret."
             )
-        headers = [(self.whole(name), self.whole(value)) for name, value in end_to_end(response)]
+        headers = self.headers(response) + via
         reason = self.whole(response.reason)
         return h11.Response(status_code=response.status_code, headers=headers, reason=reason)
 
@@ -148,8 +150,11 @@ class Redactor:
         if not (upgrade := websocket.upgrade_headers(response)):
             raise HttpError(502, "The server switched to another protocol than WebSocket.")
         self._refused = ()  # its messages are no download, and are masked
-        headers = [(self.whole(name), self.whole(value)) for name, value in end_to_end(response)]
-        return h11.InformationalResponse(status_code=101, headers=headers + upgrade)
+        return h11.InformationalResponse(status_code=101, headers=self.headers(response) + upgrade)
+
+    def headers(self, response: h11.Response | h11.InformationalResponse) -> Headers:
+        """Return the headers to pass on, with the secret masked."""
+        return [(self.whole(name), self.whole(value)) for name, value in end_to_end(response)]
 
     def piece(self, data: bytes) -> bytes:
         """Mask the secret in a piece of the body, holding back an end that could be its start."""
@@ -202,6 +207,9 @@ async def forward(
     is the start of the body, if that has been taken from the client already.
     """
     patience, status = relay.IDLE_SECONDS, 0
+    if client.via:
+        headers = [*request.headers.raw_items(), *client.via]
+        request = h11.Request(method=request.method, target=request.target, headers=headers)
 
     def keep_alive() -> None:
         nursery.cancel_scope.deadline = trio.current_time() + patience
@@ -224,7 +232,7 @@ async def forward(
             patience = min(patience, _HALF_CLOSED_SECONDS)
             keep_alive()
 
-    with unwrapped():
+    with unwrapped(HttpError, h11.ProtocolError, *relay.BROKEN):  # a hang-up fails both tasks
         async with trio.open_nursery() as nursery:
             keep_alive()
             nursery.start_soon(send_body)
@@ -232,7 +240,7 @@ async def forward(
                 keep_alive()
                 if isinstance(event, h11.Response):
                     status = event.status_code
-                    await client.send(redactor.head(event))
+                    await client.send(redactor.head(event, client.via))
                 elif isinstance(event, h11.Data):
                     if data := redactor.piece(bytes(event.data)):
                         await client.send(h11.Data(data))
@@ -243,14 +251,22 @@ async def forward(
                     early = server.http.trailing_data[0]
                     masking = redactor.piece, redactor.rest
                     return Answered(101, websocket.Downstream(server.stream, early, *masking))
-                elif client.http.they_are_waiting_for_100_continue:
-                    await client.send(h11.InformationalResponse(status_code=100, headers=[]))
+                elif isinstance(event, h11.InformationalResponse) and _wants(client, event):
+                    code, headers = event.status_code, redactor.headers(event) + client.via
+                    await client.send(h11.InformationalResponse(status_code=code, headers=headers))
             rest = [h11.Data(held)] if (held := redactor.rest()) else []
             await client.send(*rest, h11.EndOfMessage())
             nursery.cancel_scope.cancel()
     if client.http.our_state is h11.SEND_RESPONSE:
         raise HttpError(504, "The server did not answer in time.")
     return Answered(status)
+
+
+def _wants(client: HttpStream, interim: h11.InformationalResponse) -> bool:
+    """Return whether the client can take an interim response, which HTTP/1.0 does not have."""
+    if interim.status_code == 100:
+        return client.http.they_are_waiting_for_100_continue
+    return client.http.their_http_version == b"1.1"
 
 
 async def _from_server(server: HttpStream) -> object:

@@ -68,7 +68,7 @@ class Listener:
     async def _serve(self, client: trio.socket.SocketType) -> None:
         self._count += 1
         try:
-            with client, contextlib.suppress(*BROKEN):
+            with client:
                 # Descriptors are handed out lowest first. The rest of the broker needs some too.
                 used = client.fileno() / resource.getrlimit(resource.RLIMIT_NOFILE)[0]
                 if self._count <= MAX_CONNECTIONS and used < 0.6:
@@ -78,7 +78,9 @@ class Listener:
                     if self._count <= MAX_CONNECTIONS:
                         message = "Too many connections are open for the broker's `ulimit -n`."
                     await HttpError(503, message).send(trio.SocketStream(client))
-        except Exception:  # one client must not take the session down
+        except* BROKEN:  # the client has hung up
+            pass
+        except* Exception:  # one client must not take the session down
             logging.getLogger("stockade").exception("A connection failed.")
         finally:
             self._count -= 1

@@ -154,6 +154,11 @@ class ProxyConnection(Struct):
                     return
                 if method == socks.LOGIN:
                     password = await message(socks.parse_login)
+                    try:
+                        self._authenticate(password)
+                    except HttpError:
+                        await self.stream.send_all(b"\1\1")
+                        return
                     await self.stream.send_all(b"\1\0")
                 host, port = await message(socks.parse_request)
             far = await self._open(host, port, password)
@@ -169,6 +174,7 @@ class ProxyConnection(Struct):
         client.http.receive_data(first)
 
         async def handle(request: h11.Request) -> None:
+            client.via = []
             if request.method == b"CONNECT":
                 await self._connect(client, request)
             elif (request.method, request.target) == (b"GIT", b"/"):
@@ -208,6 +214,7 @@ class ProxyConnection(Struct):
         if url[1].lower() == b"https":
             raise HttpError(400, "HTTPS goes through CONNECT.")
         host, port = _endpoint(url[2], 80)
+        client.via = [(b"Via", request.http_version + b" stockade")]
         if not await self._authorize(host, port, _password(request)):
             await self.inspector().pass_on(self._caller(client), request, "http", host, port)
             return

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import trio
 
+from stockade.broker.rpc import encoding
 from stockade.broker.validation import Invalid
 
 MAX_LINE = 32 << 20
@@ -138,10 +139,9 @@ class Connection:
         await self._write({"method": method, "params": params})
 
     async def _write(self, message: dict[str, object]) -> None:
-        # Not msgspec's encoder, which refuses the surrogates that stand for a name's stray bytes.
-        text = json.dumps({"jsonrpc": "2.0", **msgspec.to_builtins(message)})
+        line = await encoding.line_of({"jsonrpc": "2.0", **msgspec.to_builtins(message)})
         with contextlib.suppress(trio.ClosedResourceError):
-            await self._outbox.send(text.encode() + b"\n")
+            await self._outbox.send(bytes(line))
 
 
 def _decode(line: bytes | None) -> dict[str, Any]:

@@ -5,6 +5,7 @@ limit, and the JSON leaves out what is empty.
 """
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -100,8 +101,9 @@ def _fitted(make: Callable[[int], ToolReply], limit: int) -> ToolReply:
 
 
 def _encoded(data: dict[str, Any]) -> bytes:
-    """Return the JSON as clients write it, without the surrogates for a name's stray bytes."""
-    return json.dumps(data, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+    """Return the JSON as clients write it, with a name's stray bytes spelt out as in the text."""
+    text = json.dumps(data, ensure_ascii=False, separators=(",", ":"))
+    return re.sub("[\ud800-\udfff]", lambda found: rf"\\u{ord(found[0]):x}", text).encode()
 
 
 def _fields_of(result: Result, is_command: bool) -> dict[str, Any]:

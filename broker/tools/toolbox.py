@@ -1,5 +1,6 @@
 """Carries out a model's tool calls, for `Session.call_tool`, JSON-RPC and MCP alike."""
 
+import re
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -55,7 +56,7 @@ class Toolbox:
         if not isinstance(arguments, Mapping):
             raise Invalid("arguments", f"must be an object, not {type(arguments).__name__}")
         if name in ACTION_TOOLS:
-            return await self._perform({**arguments, "action": name})
+            return await self._perform({**_with_stray_bytes(arguments), "action": name})
         if name not in JOB_TOOLS:
             raise Invalid("name", f"is no tool: {name!r}")
         match params := validation.from_model(arguments, JOB_TOOLS[name]):
@@ -83,3 +84,13 @@ class Toolbox:
         await self._jobs.aclose()
         if self._shell:
             await self._shell.aclose()
+
+
+def _with_stray_bytes(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments with the bytes in their paths that a reply spells as `\\udcff`."""
+    return {
+        key: re.sub(r"\\u(dc[89a-f][0-9a-f])", lambda found: chr(int(found[1], 16)), value)
+        if key in ("path", "source", "destination", "cwd") and isinstance(value, str)
+        else value
+        for key, value in arguments.items()
+    }

@@ -1,12 +1,15 @@
 """Reads what a policy takes from the broker's own environment: folders, variables and tools."""
 
+import contextlib
 import os
+import pwd
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 from platformdirs.unix import Unix
 
 from stockade.policy import defaults, paths
+from stockade.policy.errors import PolicyError
 from stockade.policy.scan import filesystem
 from stockade.policy.scan.git import config as git_config
 from stockade.policy.scan.tools import installs, programs
@@ -14,6 +17,19 @@ from stockade.policy.scan.tools.host import User
 
 _ESSENTIAL = ("/usr", "/bin", "/sbin")
 _IN_XCODE = "/Contents/Developer"
+
+
+def _home() -> str:
+    """Return the home folder. A relative HOME is passed over, as it would lie in the workspace."""
+    if not (home := os.environ.get("HOME", "")).startswith("/"):
+        with contextlib.suppress(KeyError):
+            home = pwd.getpwuid(os.getuid()).pw_dir
+    if not home.startswith("/"):
+        raise PolicyError(
+            f"The home folder is unknown, as HOME is no absolute path and user {os.getuid()} has "
+            "none in /etc/passwd; set HOME to a folder of this user's."
+        )
+    return home
 
 
 class HostEnvironment(Struct, frozen=True):
@@ -30,10 +46,10 @@ class HostEnvironment(Struct, frozen=True):
 
     @classmethod
     def current(cls) -> "HostEnvironment":
-        """Return the environment of this process, as it is now."""
+        """Return the environment of this process, as it is now. Raises PolicyError."""
         folders = Unix("stockade")
         return cls(
-            home=filesystem.canonical(os.path.abspath(os.path.expanduser("~"))),
+            home=filesystem.canonical(os.path.normpath(_home())),
             environ=dict(os.environ),
             config=filesystem.canonical(os.path.abspath(folders.user_config_dir)),
             state=filesystem.canonical(os.path.abspath(folders.user_state_dir)),

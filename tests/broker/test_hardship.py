@@ -1,8 +1,10 @@
 """On a machine in trouble, each action gets a clear result, and nothing runs unconfined."""
 
+import errno
 import itertools
 import json
 import os
+import resource
 import shutil
 import subprocess
 import sys
@@ -11,9 +13,12 @@ import pytest
 
 import stockade
 from stockade.policy.scan import scanner
+from support.faults import equals, fail, run_under
 from support.processes import HANG_LIMIT, through_cli
 
 pytestmark = pytest.mark.parametrize("backend", ["linux", "linux-landlock"])
+
+GLIBC_FORK = 0x1200011  # the flags of its `clone`, which differ from those of threads and `vfork`
 
 # For each number of free descriptors, in a new session and in a warm one.
 SHORT_OF_DESCRIPTORS = """
@@ -91,7 +96,7 @@ def test_a_low_limit_on_descriptors_refuses_until_there_are_enough(scratch, back
         if result["status"] == "ok":
             assert "canary" in result["stderr"], result  # the attempt ran, and was stopped
         else:
-            assert "files" in result["message"] or "descr" in result["message"], result
+            assert "ulimit -n" in result["message"], result
             assert (result["exit_code"], result["stderr"]) == (None, ""), result
 
 
@@ -125,3 +130,44 @@ async def test_too_many_protected_files_are_refused(scratch, open_session, monke
         assert result.status == "unavailable" and "more than 200" in result.message
         scratch.host("test ! -e marker; rm 1??.pem")
         assert (await session.run("true")).ok
+
+
+async def test_a_session_that_cannot_be_opened_names_the_remedy(open_session):
+    opening, limits = open_session(), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        with pytest.raises(OSError, match="ulimit -n") as refusal:
+            await opening.__aenter__()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert refusal.value.errno == errno.EMFILE
+
+
+def test_a_lack_of_processes_names_its_limit(scratch, backend):
+    no_forks = [fail(call, error=errno.EAGAIN) for call in ("clone", "clone3")]
+    no_forks_of_helpers = [fail("clone", equals(0, GLIBC_FORK), error=errno.EAGAIN)]
+    for faults in (no_forks, no_forks_of_helpers):
+        done = run_under(faults, through_cli(backend, ["true"]), scratch.workspace)
+        assert done.returncode == 125 and "ulimit -u" in done.stderr, done.stderr
+
+
+async def test_a_tree_that_is_too_deep_to_search_is_named(scratch, open_session):
+    scratch.host(f"mkdir -p deep/{f'{0:0200}/' * 22}")
+    async with open_session(deny=["**/*.pem"]) as session:
+        result = await session.run("true")
+        assert result.status == "unavailable" and "nested too deeply" in result.message
+        assert f"{scratch.workspace}/deep" in result.message and "`deny`" in result.message
+    async with open_session(deny=["**/*.pem", "deep"]) as session:
+        assert (await session.run("true")).ok
+    scratch.host("rm -r deep")
+
+
+async def test_a_noexec_temporary_folder_is_named(scratch, backend, open_session):
+    mount = f"mount -t tmpfs -o noexec,mode=700 none /var/tmp/stockade-{os.getuid()}"
+    broker = through_cli(backend, ["sh", "-c", "cp /bin/true $TMPDIR && $TMPDIR/true"], "--json")
+    command = ["unshare", "-cm", "--keep-caps", "sh", "-c", f'{mount} && exec "$@"', "sh", *broker]
+    async with open_session():  # which keeps the folder for private ones in being
+        done = subprocess.run(command, cwd=scratch.workspace, capture_output=True, input=b"")
+    result = json.loads(done.stdout)
+    assert (result["status"], result["denials"]) == ("failed", []), result
+    assert "noexec" in result["notices"][-1]

@@ -18,7 +18,7 @@ import trio
 from stockade.backends import forks, interpreter
 from stockade.backends.interface import OtherSystem, Protection, Site, Unavailable
 from stockade.backends.launcher import syscalls
-from stockade.backends.launcher.host import cgroups
+from stockade.backends.launcher.host import cgroups, waking
 from stockade.backends.sharing import Shared
 from stockade.policy.confinement import Confinement, Network
 
@@ -46,6 +46,9 @@ class _ForkServer:
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("2i", channel, lifeline))
         self._channel.sendmsg([packet], [rights], socket.MSG_NOSIGNAL)
 
+    def wake(self) -> None:
+        self._process.send_signal(signal.SIGCONT)
+
     def close(self) -> None:
         self._channel.close()
         self._process.kill()
@@ -67,6 +70,15 @@ class SessionProcess:
         poll.register(self.channel, select.POLLHUP)
         return bool(poll.poll(0))
 
+    def wake(self, generations: int = 1) -> None:
+        """Continue the process if it is stopped, with that many generations of its helpers."""
+        if self.channel.fileno() >= 0 and (pid := self._pid()) and not self.has_exited():
+            waking.continue_family(pid, generations)
+
+    def _pid(self) -> int | None:
+        """Return the process's id, if that is known yet."""
+        return None
+
     def close(self) -> None:
         """Let go of the process, without waiting for it."""
         self.channel.close()
@@ -79,7 +91,7 @@ class SessionProcess:
                 pass
 
     async def _next_packet(self) -> bytes:
-        await trio.lowlevel.wait_readable(self.channel)
+        await waking.until_readable(self.channel, self.wake)
         try:
             return self.channel.recv(64)
         except ConnectionResetError:
@@ -112,6 +124,18 @@ class _ForkedProcess(SessionProcess):
                     if is_last:
                         raise
             undo.pop_all()
+        self._known_pid: int | None = None
+
+    def wake(self, generations: int = 1) -> None:
+        if self._pid() is None:
+            self._server.wake()
+        super().wake(generations)
+
+    def _pid(self) -> int | None:
+        if self._known_pid is None:
+            with contextlib.suppress(OSError, ValueError):
+                self._known_pid = int(self.channel.recv(64, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+        return self._known_pid
 
     def close(self) -> None:
         super().close()
@@ -125,7 +149,7 @@ class _ForkedProcess(SessionProcess):
             if pidfd is not None:
                 stack.callback(_kill_and_close, pidfd)
             self.channel.shutdown(socket.SHUT_WR)
-            await trio.lowlevel.wait_readable(self.channel if pidfd is None else pidfd)
+            await waking.until_readable(self.channel if pidfd is None else pidfd, self.wake)
         try:
             with trio.CancelScope(shield=True):  # its last user may wait for the server's exit
                 await trio.to_thread.run_sync(_servers.release, self._server)
@@ -135,7 +159,8 @@ class _ForkedProcess(SessionProcess):
     async def _open_pidfd(self) -> int | None:
         """Return a pidfd of the process, whose pid the fork server has sent on the channel."""
         with contextlib.suppress(OSError, ValueError):
-            pidfd = syscalls.pidfd_open(int(await self._next_packet()))
+            self._known_pid = int(await self._next_packet())
+            pidfd = syscalls.pidfd_open(self._known_pid)
             if not self.has_exited():  # or the pid may be another's by now
                 return pidfd
             os.close(pidfd)

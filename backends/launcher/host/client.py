@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import functools
 import os
 import socket
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from collections.abc import Callable
 import trio
 from msgspec.structs import replace
 
-from stockade.backends import forks
+from stockade.backends import forks, shortages
 from stockade.backends.interface import (
     CannotTrap,
     Command,
@@ -23,7 +24,7 @@ from stockade.backends.interface import (
     starting,
 )
 from stockade.backends.launcher import plans, protocol
-from stockade.backends.launcher.host import plan, seccomp
+from stockade.backends.launcher.host import plan, seccomp, waking
 from stockade.backends.launcher.host.backend import SessionProcess
 from stockade.backends.launcher.host.cgroups import Cgroup, Counters
 from stockade.backends.launcher.protocol import NO_DESCRIPTOR, Descriptor, Step
@@ -32,6 +33,7 @@ from stockade.policy.confinement import Confinement
 from stockade.policy.limits import Limits
 
 TIMEOUT = 30  # seconds, for a step that takes milliseconds
+_MAX_QUESTIONS = 64
 _MAX_ATTEMPTS = 8192
 _TIOCSPTLCK = 0x40045431
 
@@ -41,7 +43,7 @@ _USER_NAMESPACES = (
 )
 # For each step of the set-up: what failed, and what to do about it.
 _STEPS = {
-    Step.START: ("the sandbox's helper could not start", "check the limits on processes and files"),
+    Step.START: ("the sandbox's helper could not start", shortages.EITHER_LIMIT),
     Step.NAMESPACES: ("namespaces could not be set up", _USER_NAMESPACES),
     Step.MOUNTS: (
         "the sandbox's files could not be mounted",
@@ -61,9 +63,11 @@ _STEPS = {
     Step.SERVICES: ("it has used a local service that is no longer allowed", "run it again"),
     Step.SECCOMP: ("the seccomp filter was refused", "use a kernel with CONFIG_SECCOMP_FILTER"),
 }
+# These can fail any step. ENOSPC is not among them, as it also stands for too many namespaces.
+_SHORTAGES = (errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
-async def borrow_socket(lender: socket.socket, family: int) -> socket.socket:
+async def borrow_socket(lender: socket.socket, family: int, wake: waking.Wake) -> socket.socket:
     """Return a new TCP socket in the network namespace of the process at the other end."""
     ours, theirs = channel()
     with ours:
@@ -71,12 +75,12 @@ async def borrow_socket(lender: socket.socket, family: int) -> socket.socket:
             protocol.send_request(
                 lender, protocol.LendSocket(int(family), Descriptor(theirs.fileno()))
             )
-        return socket.socket(fileno=await answer_with_descriptor(ours))
+        return socket.socket(fileno=await answer_with_descriptor(ours, wake))
 
 
-async def answer_with_descriptor(source: socket.socket) -> int:
+async def answer_with_descriptor(source: socket.socket, wake: waking.Wake | None = None) -> int:
     """Return the descriptor of a `Ready`. The kernel drops it if this process has no room."""
-    if (descriptor := (await answer(source)).descriptor) == NO_DESCRIPTOR:
+    if (descriptor := (await answer(source, wake)).descriptor) == NO_DESCRIPTOR:
         raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
     return descriptor
 
@@ -88,11 +92,11 @@ def channel() -> tuple[socket.socket, socket.socket]:
     return ours, theirs
 
 
-async def answer(source: socket.socket) -> protocol.Ready:
+async def answer(source: socket.socket, wake: waking.Wake | None = None) -> protocol.Ready:
     """Wait for a `Ready`. Any other reply, or none in time, raises `Unavailable` with a remedy."""
     reply = None
     with trio.move_on_after(TIMEOUT), contextlib.suppress(ValueError):
-        await trio.lowlevel.wait_readable(source)
+        await waking.until_readable(source, wake)
         try:
             reply = protocol.decode_reply(*protocol.receive(source))
         except protocol.VersionMismatch as error:
@@ -102,6 +106,10 @@ async def answer(source: socket.socket) -> protocol.Ready:
         return reply
     step, detail = reply if isinstance(reply, protocol.Failed) else protocol.Failed(Step.START)
     cause, remedy = _STEPS[step]
+    for number in _SHORTAGES:
+        if os.fsencode(os.strerror(number)) in detail:
+            cause = _STEPS[Step.START][0]
+            raise Unavailable(f"{cause}: {os.strerror(number)}", shortages.REMEDIES[number])
     refusal = CannotTrap if step is Step.LISTENER else Unavailable
     raise refusal(f"{cause}: {os.fsdecode(detail[:4096])}" if detail else cause, remedy)
 
@@ -110,26 +118,29 @@ class LaunchedSandbox(KeepingSandbox):
     """This class implements `Sandbox` by talking to a launcher, wherever that runs.
 
     The launcher is inside the sandbox, so its replies are not trusted. After one that is malformed,
-    or too many names, it counts as lost. A subclass supplies `tighten` and `_kill`.
+    or too many names, it counts as lost. A subclass supplies `tighten`, `_wake` and `_kill`.
     """
 
     _launcher: socket.socket
     """The channel to the launcher, which the subclass opens and this class closes."""
+    _wake: waking.Wake
 
     def __init__(self, confinement: Confinement, *, is_mediated: bool) -> None:
         self._is_mediated, self._observes = is_mediated, is_mediated and confinement.observe
         self._git: GitArbiter | None = None
         self._terminals = self.pid = NO_DESCRIPTOR
         self._counters: Counters | None = None
-        self._lost = False
+        self._lost = self.may_have_outlived_closing = False
         self._trace = Trace(prevented=is_mediated)
         self._exit: Exit | None = None
         self._keeps = self._has_survivors = False
-        self._is_free = trio.Lock()
+        self._is_free, self._is_judging = trio.Lock(), trio.Lock()
+        self._questions: list[trio.Event] = []
+        """For each question that the arbiter has yet to answer, the event that says it has."""
 
     async def wait_until_built(self) -> None:
         """Wait for the launcher to finish its set-up. On failure, the caller must still close."""
-        ready = await answer(self._launcher)
+        ready = await answer(self._launcher, self._wake)
         if ready.descriptor == NO_DESCRIPTOR:
             raise Unavailable("the broker is out of file descriptors", "raise `ulimit -n`")
         self._terminals = ready.descriptor
@@ -159,6 +170,8 @@ class LaunchedSandbox(KeepingSandbox):
     async def wait(self) -> Exit:
         while self._exit is None:
             await self._wait_for_replies()
+        if self._questions:
+            await self._wait_for_answers()
         return self._exit
 
     async def wait_for_survivors(self) -> None:
@@ -211,8 +224,12 @@ class LaunchedSandbox(KeepingSandbox):
                     self._has_survivors = False
                 case protocol.Linked():
                     trace.links = True
-                case protocol.Question():
-                    self._answer(reply)
+                case protocol.Question() if len(self._questions) < _MAX_QUESTIONS:
+                    self._questions.append(answered := trio.Event())
+                    trio.lowlevel.spawn_system_task(self._judge, reply, self._git, answered)
+                case protocol.Question(descriptor):
+                    with contextlib.suppress(OSError):
+                        os.close(descriptor)  # which means no
                 case protocol.Named(path, inode) if len(trace.named) < _MAX_ATTEMPTS:
                     trace.named.add(name := os.fsdecode(path))
                     trace.inodes.pop(name, None)
@@ -228,7 +245,28 @@ class LaunchedSandbox(KeepingSandbox):
                 case _:
                     self._lost = True
 
-    def _answer(self, question: protocol.Question) -> None:
+    async def _judge(
+        self, question: protocol.Question, git: GitArbiter | None, answered: trio.Event
+    ) -> None:
+        """Answer in a thread, as a large configuration or index takes long to read."""
+        try:
+            with trio.CancelScope(shield=True):
+                async with self._is_judging:
+                    await trio.to_thread.run_sync(self._answer, question, git)
+        except Exception:  # from a system task, it would end every session
+            self._lost = True
+        finally:
+            self._questions.remove(answered)
+            answered.set()
+
+    async def _wait_for_answers(self) -> None:
+        """Return once the arbiter writes nothing more for a command that has ended."""
+        with trio.CancelScope(shield=True):
+            for answered in list(self._questions):
+                await answered.wait()
+
+    @staticmethod
+    def _answer(question: protocol.Question, git: GitArbiter | None) -> None:
         """Have the arbiter answer. If anything goes wrong, the socket closes, which means no."""
         with (
             contextlib.suppress(OSError, ValueError),
@@ -238,12 +276,12 @@ class LaunchedSandbox(KeepingSandbox):
             _, (descriptor,) = protocol.receive(asker)
             path, error = os.fsdecode(question.path), errno.EACCES
             with Handle(descriptor) as file:
-                if self._git and question.kind is protocol.GitQuestion.INSTALL:
+                if git and question.kind is protocol.GitQuestion.INSTALL:
                     content = os.pread(file, protocol.MAX_GIT_FILE + 1, 0)
                     is_whole = len(content) <= protocol.MAX_GIT_FILE
                     mode = os.fstat(file).st_mode
-                    error = self._git.install(path, content, mode) if is_whole else errno.EFBIG
-                elif self._git and (indexed := self._git.indexed_content(path)) is not None:
+                    error = git.install(path, content, mode) if is_whole else errno.EFBIG
+                elif git and (indexed := git.indexed_content(path)) is not None:
                     error = 0 if os.pwrite(file, indexed, 0) == len(indexed) else errno.EIO
             asker.send(bytes([error]))
 
@@ -269,10 +307,10 @@ class LaunchedSandbox(KeepingSandbox):
                 with theirs:
                     request = protocol.SetPathRules(rules, Descriptor(theirs.fileno()))
                     protocol.send_request(self._launcher, request)
-                await answer(ours)
+                await answer(ours, self._wake)
 
-    async def _kill(self) -> None:
-        """Kill all that is inside, wait until it is dead, and release what the subclass holds."""
+    async def _kill(self) -> bool:
+        """Kill all that is inside, and release what the subclass holds. Return whether it died."""
         raise NotImplementedError
 
     async def aclose(self) -> None:
@@ -280,9 +318,10 @@ class LaunchedSandbox(KeepingSandbox):
             async with self._is_free:
                 if self._launcher.fileno() < 0:
                     return
-                await self._kill()
+                self.may_have_outlived_closing = not await self._kill()
                 self.trace()
                 self._lost = True
+                await self._wait_for_answers()
                 trio.lowlevel.notify_closing(self._launcher)
                 self._launcher.close()
                 if self._terminals >= 0:
@@ -291,6 +330,9 @@ class LaunchedSandbox(KeepingSandbox):
 
 class SupervisedSandbox(LaunchedSandbox):
     """This sandbox is forked from a session process, under a supervisor that outlives it."""
+
+    _HELPERS = 2
+    """The generations from the supervisor down to the launcher."""
 
     def __init__(
         self,
@@ -310,6 +352,7 @@ class SupervisedSandbox(LaunchedSandbox):
         self, process: SessionProcess, whole: plans.SandboxPlan, limits: Limits
     ) -> None:
         """Have the session process build the sandbox. If that fails or is cancelled, close it."""
+        self._wake = functools.partial(process.wake, self._HELPERS)
         self._supervisor, supervisor = channel()
         try:
             self._launcher, launcher = channel()
@@ -321,7 +364,7 @@ class SupervisedSandbox(LaunchedSandbox):
                 ends = Descriptor(supervisor.fileno()), Descriptor(launcher.fileno())
                 protocol.send_request(process.channel, protocol.OpenSandbox(whole, *ends))
             await self.wait_until_built()
-            self.pid = (await answer(self._supervisor)).pid
+            self.pid = (await answer(self._supervisor, self._wake)).pid
             if process.cgroup:
                 self._counters = Cgroup(process.cgroup, self.pid, limits)
         except BaseException:
@@ -335,14 +378,15 @@ class SupervisedSandbox(LaunchedSandbox):
             except OSError as error:
                 raise Unavailable(f"the sandbox is gone ({error.strerror})", "run again") from None
             with trio.CancelScope(shield=True):
-                await answer(self._supervisor)
+                await answer(self._supervisor, self._wake)
 
-    async def _kill(self) -> None:
-        with self._supervisor, contextlib.suppress(OSError), trio.move_on_after(TIMEOUT):
+    async def _kill(self) -> bool:
+        with self._supervisor, contextlib.suppress(OSError), (wait := trio.move_on_after(TIMEOUT)):
             self._supervisor.shutdown(socket.SHUT_WR)
             while True:
-                await trio.lowlevel.wait_readable(self._supervisor)
+                await waking.until_readable(self._supervisor, self._wake)
                 if not self._supervisor.recv(protocol.MAX_BYTES):
                     break
         if isinstance(self._counters, Cgroup):
             self._counters.remove()
+        return not wait.cancelled_caught

@@ -1,14 +1,16 @@
 """`stockade mcp`, through the official client, on both versions of the protocol."""
 
 import json
+import subprocess
 
 import jsonschema
 import mcp_types as types
 import pytest
 import trio
+from mcp.shared.exceptions import MCPError
 
-from support.clients import mcp_client
-from support.processes import eventually
+from support.clients import Rpc, mcp_client
+from support.processes import STOCKADE, eventually, started
 
 MODES = pytest.mark.parametrize("mode", ["legacy", "2026-07-28"])
 
@@ -46,7 +48,9 @@ async def test_a_client_works_and_its_user_approves_and_declines(scratch, mode):
 
         await call("shell", line="kept=yes; touch $'\\377'")
         assert "yes" in (await call("shell", line="echo $kept")).content[0].text
-        assert not (await call("list")).is_error
+        listed = (await call("list")).structured_content["entries"][-1]["path"]
+        assert not (await call("write", path=listed, content="stray")).is_error
+        assert (scratch.workspace / "\udcff").read_text() == "stray"
         job = (await call("job_start", command="read a; echo got $a; cat")).structured_content[
             "job"
         ]
@@ -57,8 +61,11 @@ async def test_a_client_works_and_its_user_approves_and_declines(scratch, mode):
         )
         assert (await call("job_stop", job=job)).structured_content["result"]["reason"] == "stopped"
         assert (await call("job_list")).structured_content["jobs"][0]["job"] == job
-        for name, arguments in (("external", {}), ("answer", {}), ("job_read", {"job": "none"})):
-            assert (await call(name, **arguments)).structured_content["status"] == "invalid"
+        assert (await call("job_read", job="none")).structured_content["status"] == "invalid"
+        for name in ("external", "answer"):
+            with pytest.raises(MCPError, match="no tool") as refusal:
+                await call(name)
+            assert refusal.value.code == -32602
 
         async with trio.open_nursery() as nursery:
             nursery.start_soon(lambda: call("run", command="sleep 60"))
@@ -151,3 +158,16 @@ async def test_approval_is_offered_only_to_a_client_that_can_ask(scratch, mode, 
         assert "in a sandbox" in client.instructions
         assert ("needs approval" in client.instructions) == can_ask
         assert ("run" in [tool.name for tool in (await client.list_tools()).tools]) == can_ask
+
+
+def test_a_name_that_is_not_utf_8_can_be_given_as_a_surrogate(scratch):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with started([STOCKADE, "mcp"], cwd=scratch.workspace, **pipes) as server:
+        rpc, client = Rpc(server.stdout, server.stdin), {"name": "test", "version": "1"}
+        rpc.call("initialize", protocolVersion="2025-06-18", capabilities={}, clientInfo=client)
+        rpc.send_line(b'{"jsonrpc": "2.0", "method": "notifications/initialized"}')
+        content = "\\udcff \U0001f4a9"  # neither an escaped backslash nor a pair is a stray byte
+        rpc.call("tools/call", name="write", arguments={"path": "a\udcff", "content": content})
+        assert (scratch.workspace / "a\udcff").read_text() == content
+        server.stdin.close()
+        assert server.wait() == 0

@@ -171,3 +171,53 @@ async def test_connections_are_logged_once_and_end_with_their_command(
     assert server.connections == 50
     log = "".join(file.read_text() for file in (scratch.xdg / "state").rglob("*.jsonl"))
     assert log.count(f"hosts: {server.at()}") == 1
+
+
+async def test_a_download_that_the_client_abandons_ends_quietly(speak, server, serve, monkeypatch):
+    def endless(page):
+        page.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 1000000000\r\n\r\n")
+        for _ in range(1000):
+            page.wfile.write(bytes(1 << 20))
+
+    ruled = serve()
+    server.pages["/big"] = ruled.pages["/big"] = endless
+    monkeypatch.setenv("KEY", "a secret that is long enough")
+    upstream, judged = f"http://{server.address}", ruled.at("other.test")
+    route = {"name": "api", "upstream": upstream, "secret_env": "KEY", "url_env": "API"}
+    await speak(
+        f"""
+        import struct
+        route = "/" + os.environ["API"].split("/", 3)[3]
+        targets = ["{server.url()}", "{ruled.url("other.test")}", route]
+        ways = [(dial, target) for target in targets]
+        ways += [(lambda at=at: tunnel(at), "") for at in ("{server.at()}", "{judged}")]
+        for connect, target in ways * 5:
+            with connect() as connection:
+                connection.sendall(head(f"GET {{target}}/big").replace(b"no.test", b"{judged}"))
+                assert exactly(connection, 12).endswith(b"200")
+                time.sleep(0.01)  # for the proxy to be held up in sending
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        assert ask(head("GET {server.url()}/")) == (200, "hello")
+        """,
+        hosts=[*server.rules("ok.test"), ruled.address],
+        http=[{"host": judged, "methods": ["GET"], "effect": "allow"}],
+        credentials=[route],
+    )
+
+
+async def test_plain_http_gets_via_and_early_hints(speak, server):
+    def hinting(page):
+        page.wfile.write(b"HTTP/1.1 103 Early Hints\r\nLink: </a.css>\r\n\r\n")
+        page.answer(b"done")
+
+    server.pages["/hints"] = hinting
+    await speak(f"""
+        connection = dial()
+        connection.sendall(head("GET {server.url()}/hints", "Connection: close"))
+        hints, final, _ = rest(connection).split(b"\\r\\n\\r\\n")
+        assert b" 103" in hints and b"a.css" in hints and b"Via: 1.1 stockade" in final
+        connection = dial()
+        connection.sendall(head("GET {server.url()}/hints").replace(b"/1.1", b"/1.0"))
+        assert b"a.css" not in rest(connection)
+    """)
+    assert [seen.headers["via"] for seen in server.seen] == ["1.1 stockade", "1.0 stockade"]
