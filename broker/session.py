@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Unpack
 import trio
 
 from stockade.backends.interface import Protection, Unavailable, lacking
-from stockade.broker import opening, unwinding, validation
+from stockade.broker import loading, opening, unwinding, validation
 from stockade.broker.audit import log as audit_log
 from stockade.broker.authorization.approvals import Approvals
 from stockade.broker.authorization.authorizer import Authorizer
@@ -40,7 +40,7 @@ from stockade.policy.decision import Decision
 from stockade.policy.errors import PolicyError
 from stockade.policy.grants import Grant
 from stockade.policy.loading import environments
-from stockade.policy.loading.source import ChildSource, RootSource, Source
+from stockade.policy.loading.source import ChildSource, Loaded, RootSource, Source
 from stockade.policy.model import Policy
 from stockade.policy.needs import Capability, ExternalNeed
 from stockade.policy.profiles import Profile
@@ -82,6 +82,8 @@ class Session:
     def __init__(
         self,
         source: Source,
+        loaded: Loaded,
+        folders: SessionFolders,
         backend: str,
         reviewer: Reviewer | None,
         resolver: "Resolver | None",
@@ -90,15 +92,10 @@ class Session:
         stack: contextlib.ExitStack,
     ) -> None:
         """Build the parts. The caller unwinds `stack` once the tasks in `nursery` have ended."""
-        host, self._folders = source.host, SessionFolders(source.host)
-        stack.callback(self._folders.remove)
+        host, self._folders = source.host, folders
         stack.callback((homes := Homes(self._folders, backend)).close)
-        if isinstance(source, RootSource) and source.is_temporary:
-            source, loaded = source.load_temporary(self._folders.make_workspace)
-        else:
-            loaded = source.load(parent._policy if parent else None)
-            if loaded.policy.is_temporary:
-                self._folders.make_var_tmp()
+        if parent and loaded.policy.is_temporary:
+            self._folders.make_var_tmp()
         self._source, self._backend, self._resolver = source, backend, resolver
         self._parent, self._nursery, self._stack = parent, nursery, stack
         self._events: Events = Events(parent._events if parent else None)
@@ -581,7 +578,7 @@ class Session:
     async def _adopt(self, source: Source) -> None:
         """Load a policy from `source`, and bring this session and its children under it."""
         async with self._changing_policy:
-            loaded = source.load(self._parent._policy if self._parent else None)
+            loaded = await loading.load(source, self._parent._policy if self._parent else None)
             self._environment.check_change(self._policy, policy := loaded.policy)
             self._authorizer.ever_writable |= policy.changeable
             with trio.CancelScope(shield=True):
@@ -707,7 +704,12 @@ async def open_from(
     with unwrapped():
         async with unwinding.holdings() as stack, trio.open_nursery() as nursery:
             with opening.explaining_failure():
-                session = Session(source, backend, reviewer, resolver, parent, nursery, stack)
+                stack.callback((folders := SessionFolders(source.host)).remove)
+                inherited = parent._policy if parent else None
+                source, loaded = await loading.load_first(source, inherited, folders.make_workspace)
+                session = Session(
+                    source, loaded, folders, backend, reviewer, resolver, parent, nursery, stack
+                )
             try:
                 if origin:
                     await origin._copy_into(session)
@@ -748,7 +750,8 @@ def open_session(
     if isinstance(workspace, SessionOptions):
         named: dict[str, Any] = {"profile": profile, "policy": policy, "temporary": temporary}
         named |= {"backend": backend != "auto" and backend, "seed": seed}
-        keywords = workspace.keywords() | {k: v for k, v in named.items() if v} | dict(settings)
+        keywords = workspace.keywords() | {k: v for k, v in named.items() if v}
+        keywords.update(settings)
         return open_session(reviewer=reviewer, resolver=resolver, **keywords)
     if temporary == (workspace is not None):
         raise PolicyError("Give either a workspace or temporary=True.")

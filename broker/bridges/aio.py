@@ -181,7 +181,9 @@ class Opening:
     async def open(self) -> Session:
         """Open the session outside a block. Any task, on any loop, may end it with `aclose`."""
         portal = self._portal or _new_portal()
-        call = portal.submit(facade.open_outside_a_block, Session, self._opener, **self._keywords)
+        call: Call[Session] = portal.submit(
+            facade.open_outside_a_block, Session, self._opener, **self._keywords
+        )
         try:
             return await _wait(call)
         except asyncio.CancelledError:

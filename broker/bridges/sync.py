@@ -191,7 +191,7 @@ class Opening:
     def open(self) -> Session:
         """Open the session outside a block. Any thread may use it, and end it with `close`."""
         work = facade.open_outside_a_block
-        call = self._portal.submit(work, Session, self._opener, **self._keywords)
+        call: Call[Session] = self._portal.submit(work, Session, self._opener, **self._keywords)
         try:
             return _wait(call)
         except BaseException:

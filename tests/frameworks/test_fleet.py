@@ -13,7 +13,6 @@ from frameworks import episodes
 import stockade
 from support.processes import living
 
-pytestmark = pytest.mark.timeout(400)  # each worker runs the whole self-test
 SECRET = "made-up-on-the-worker"
 
 
