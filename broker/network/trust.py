@@ -5,6 +5,8 @@ holds the system's roots and the user's too. Only certificates are copied, and o
 commands may read anyway.
 """
 
+import binascii
+import collections
 import contextlib
 import itertools
 import os
@@ -12,13 +14,13 @@ import re
 import shlex
 import shutil
 import ssl
-import warnings
+import subprocess
+import sys
 from collections.abc import Iterable, Iterator
 
-from cryptography import x509
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.serialization import pkcs12
+import cryptography
 
+from stockade.broker.network import java_store
 from stockade.broker.storage import folders
 from stockade.policy import paths
 from stockade.policy.confinement import Access, Confinement
@@ -63,6 +65,19 @@ _SYSTEM_BUNDLES = (
 _JAVA_STORES = ("lib/security/jssecacerts", "lib/security/cacerts", "jre/lib/security/cacerts")
 _MAX_BYTES = 8 << 20
 _MAX_IN_A_STORE = 1000  # each is up to 64 KiB, and in a forged store they overlap
+_MAX_CA_FILES = 8  # npm takes the last
+_ENCRYPTED_DATA = bytes.fromhex("06092a864886f70d010706")  # its identifier in PKCS #7
+_DECRYPTING_SECONDS = 2
+_DECRYPT = """
+import resource, sys
+seconds, folder = sys.argv[1:]
+resource.setrlimit(resource.RLIMIT_CPU, (int(seconds),) * 2)
+sys.path.append(folder)
+from cryptography.hazmat.primitives.serialization import Encoding, pkcs12
+password, _, store = sys.stdin.buffer.read().partition(b"\\0")
+for each in pkcs12.load_pkcs12(store, password).additional_certs:
+    sys.stdout.buffer.write(each.certificate.public_bytes(Encoding.PEM))
+"""
 _PEM = re.compile(rb"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
 _DER_START = re.compile(rb"(?s)\x30\x82(..)\x30\x82")
 
@@ -76,7 +91,8 @@ def install(
     """
     passed = dict(confinement.environment)
     if not all(os.path.exists(f"{folder}/{name}") for name in (_ALL, _ADDED, _NPM, _JAVA, _WGET)):
-        for name, content in _files(folder, authority, _Roots(confinement, policy, host)).items():
+        roots = _Roots(confinement, policy, host)
+        for name, content in _files(folder, authority, roots, host.cache).items():
             folders.put(f"{folder}/{name}", content)
     named = (*_VARIABLES, *(name for name in passed if name.upper() in _FILE_FOR))
     values = {name: f"{folder}/{_FILE_FOR[name.upper()]}" for name in named}
@@ -87,15 +103,16 @@ def install(
     return values
 
 
-def _files(folder: str, authority: bytes, roots: "_Roots") -> dict[str, bytes]:
+def _files(folder: str, authority: bytes, roots: "_Roots", cache: str) -> dict[str, bytes]:
     """Return the content of each file, by its name."""
     usual = [authority.strip(), *roots.of_system(), *roots.of_tools()]
     usual += roots.in_variables(_ALL, _ADDED, _NPM)
+    own, *others = map(_as_der, dict.fromkeys(usual))
     return {
         _ALL: _bundle(usual),
         _ADDED: _bundle([authority.strip(), *roots.in_variables(_ADDED)]),
         _NPM: _bundle([*usual, *roots.of_npm_project()]),
-        _JAVA: _java_store([*map(_as_der, dict.fromkeys(usual)), *roots.of_java()]),
+        _JAVA: java_store.encode(own, [*others, *roots.of_java()], cache),
         _WGET: roots.wget_settings() + os.fsencode(f"\nca_certificate = {folder}/{_ALL}\n"),
     }
 
@@ -143,7 +160,8 @@ class _Roots:
     def of_npm_project(self) -> list[bytes]:
         """Return those that the workspace's own settings name, which only npm is to trust."""
         settings = os.fsdecode(self._read(".npmrc"))
-        return self._in_files(re.findall(r"""(?m)^\s*cafile\s*=\s*["']?([^"'\0\r\n]+)""", settings))
+        named = re.finditer(r"""(?m)^[ \t]*+cafile[ \t]*+=[ \t]*+["']?([^"'\0\r\n]+)""", settings)
+        return self._in_files(each[1] for each in collections.deque(named, _MAX_CA_FILES))
 
     def of_java(self) -> Iterator[bytes]:
         """Yield, in DER, those of the store that the user names, or else of Java's own."""
@@ -171,7 +189,7 @@ def _bundle(certificates: Iterable[bytes]) -> bytes:
 def _as_der(pem: bytes) -> bytes:
     """Return a certificate in DER, or nothing if it is damaged and would spoil a whole bundle."""
     try:
-        return ssl.PEM_cert_to_DER_cert(pem.decode())
+        return binascii.a2b_base64(pem.split(b"-----")[2])
     except ValueError:
         return b""
 
@@ -182,18 +200,23 @@ def _in_java_store(store: bytes, password: bytes) -> list[bytes]:
     spans = ((each.start(), 4 + int.from_bytes(each[1])) for each in _DER_START.finditer(store))
     spans_kept = itertools.islice(spans, _MAX_IN_A_STORE)
     found = [store[start : start + size] for start, size in spans_kept]
-    with contextlib.suppress(ValueError):
-        for each in pkcs12.load_pkcs12(store, password).additional_certs:
-            found.append(each.certificate.public_bytes(serialization.Encoding.DER))
-    return found
+    return found + (_decrypted(store, password) if _ENCRYPTED_DATA in store else [])
 
 
-def _java_store(certificates: Iterable[bytes]) -> bytes:
-    """Return a trust store that needs no password, of those that are valid certificates."""
-    entries = []
-    with warnings.catch_warnings(action="ignore"):  # some old roots have a serial number of 0
-        for number, der in enumerate(dict.fromkeys(certificates)):
-            with contextlib.suppress(ValueError, x509.InvalidVersion):
-                certificate = x509.load_der_x509_certificate(der)
-                entries.append(pkcs12.PKCS12Certificate(certificate, b"root-%d" % number))
-    return pkcs12.serialize_java_truststore(entries, serialization.NoEncryption())
+def _decrypted(store: bytes, password: bytes) -> list[bytes]:
+    """Return the certificates of a PKCS #12 store, or none if it cannot be opened in time.
+
+    A store says how often its password is to be hashed, also in its encrypted parts, and that
+    cannot be interrupted. So it is done in a process with a limit on CPU time.
+    """
+    folder = os.path.dirname(os.path.dirname(cryptography.__file__))
+    try:
+        pems = subprocess.run(
+            [sys.executable, "-ISB", "-c", _DECRYPT, str(_DECRYPTING_SECONDS), folder],
+            input=password + b"\0" + store,
+            capture_output=True,
+            timeout=30 * _DECRYPTING_SECONDS,
+        ).stdout
+    except subprocess.TimeoutExpired:
+        return []
+    return [_as_der(pem) for pem in _PEM.findall(pems)]
