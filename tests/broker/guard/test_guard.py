@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+import stockade
+from stockade.policy.scan import scanner
 from support.processes import HANG_LIMIT, eventually, started
 
 # Runs one command for each line of input, in one session, with one system call failing.
@@ -65,3 +67,35 @@ async def test_changes_are_noticed_between_and_during_commands(scratch, fault):
 
         broker.stdin.close()
         assert broker.wait(HANG_LIMIT) == 0
+
+
+async def test_a_new_index_brings_a_scan_only_if_it_changes_what_is_protected(scratch, monkeypatch):
+    scans, scan = [], scanner.scan
+    monkeypatch.setattr(scanner, "scan", lambda *a, **k: scans.append(1) or scan(*a, **k))
+    scratch.host("""
+        git init -q; put .env $SECRET; put a one; put b two; git add a; cp .git/index .git/saved
+        git init -q inner
+        git -C inner -c user.name=a -c user.email=a@a.test commit -qm a --allow-empty
+    """)
+    async with stockade.open_session(scratch.workspace) as session:
+
+        async def is_allowed(capability, path):
+            return (await session.check(capability, path)).effect == "allow"
+
+        assert not await is_allowed("read", ".env")
+        scans.clear()
+        scratch.host("git add b")
+        assert not await is_allowed("read", ".env")
+        assert not scans
+
+        scratch.host("git add .env")
+        assert await is_allowed("read", ".env")
+        scratch.host("git rm -q --cached b")
+        assert await is_allowed("read", ".env")
+        scratch.host("cat .git/saved > .git/index")  # in place, and to an inode that came later
+        assert not await is_allowed("read", ".env")
+
+        before = len(scans)
+        scratch.host("git add inner 2> /dev/null")
+        assert not await is_allowed("write", "inner/.git/config")
+        assert len(scans) > before
