@@ -1,4 +1,4 @@
-"""The manual's commands and examples work as they are written."""
+"""The reference's examples work as they are written. test_linux_guides.py follows the guides."""
 
 import ast
 import os
@@ -15,6 +15,7 @@ from support.processes import HANG_LIMIT
 
 TOP = Path(__file__).parent.parent
 PAGES = [TOP / "README.md", TOP / "SECURITY.md", *sorted(TOP.glob("docs/*.md"))]
+GUIDES = sorted(TOP.glob("docs/guides/*.md"))
 PROJECT = """
     git init -q
     mkdir -p project ../tools ~/docs ~/.ssh ~/.codex/rules
@@ -60,8 +61,6 @@ def shell(line):
 def test_a_command_runs(project, block):
     if "import" not in block:
         Path("dev.toml").write_text("version = 1\n[profiles.dev]\n")
-    if "\nstockade undo" in block:  # which follows an agent's run
-        shell("stockade run --history touch made")
     commands = (line.partition("#")[0] for line in block.splitlines())
     lines = [c for c in commands if c.startswith("stockade ") and not re.search(r"[A-Z]{3}|\[", c)]
     # The first would not end, and the second needs an agent.
@@ -71,14 +70,6 @@ def test_a_command_runs(project, block):
         is_an_answer = " check " in line and done.stdout.startswith("ask ")
         assert done.returncode == 0 or is_an_answer, (line, done.stdout)
     assert lines
-
-
-@pytest.mark.parametrize("block", blocks("console"))
-def test_a_transcript_is_what_happens(scratch, project, block):
-    for step in block.split("$ ")[1:]:
-        line, _, shown = step.partition("\n")
-        output = shell(line).stdout.replace(str(scratch.workspace), "/src/app")
-        assert output.replace(str(scratch.home), "/home/you") == shown
 
 
 FRAMEWORKS = r"stockade\.(deepagents|inspect_ai|pydantic_ai|openai_agents|mini_swe_agent|fleet)"
@@ -122,7 +113,7 @@ def test_the_node_client_works(project, block):
     assert output == "hello\nok\ndeclined\n"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + GUIDES, ids=lambda page: str(page.relative_to(TOP)))
 def test_every_link_leads_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / name if name else page

@@ -16,12 +16,13 @@ from pathlib import Path
 from support.processes import HANG_LIMIT, python
 
 _KEY = "-newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2"
+_NAMES = "DNS:ok.test,DNS:other.test,DNS:proxy.test,DNS:localhost,DNS:*.example.test"
 _CERTIFY = f"""
     openssl req -x509 {_KEY} -subj /CN=authority -keyout ca.key -out ca.pem \
         -addext keyUsage=keyCertSign
     openssl req -x509 {_KEY} -subj /CN=server -keyout server.key -out server.pem \
         -CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE \
-        -addext subjectAltName=DNS:ok.test,DNS:other.test,DNS:proxy.test,DNS:localhost,IP:127.0.0.1
+        -addext subjectAltName={_NAMES},IP:127.0.0.1
 """
 
 

@@ -1,17 +1,12 @@
 """Real clients in the sandbox, with their real servers on the host behind a granted socket."""
 
-import contextlib
-import glob
-import os
-import pwd
-import signal
 import subprocess
-import tempfile
 from pathlib import Path
 
 import pytest
 
-from support.processes import HANG_LIMIT, started
+from support import postgres
+from support.processes import started
 from support.workload import assert_ok
 
 COMMIT = "git commit -q --allow-empty -m signed"
@@ -64,24 +59,8 @@ async def test_a_commit_is_signed_by_gpg_agent(open_session, scratch):
 
 @pytest.fixture(scope="module")
 def database():
-    """The folder that holds the socket of a new PostgreSQL server, which has no TCP port."""
-    programs = Path(max(glob.glob("/usr/lib/postgresql/*/bin/initdb"))).parent
-    with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="pg-", dir="/var/tmp"))
-        os.chmod(folder, 0o755)
-        options = {"cwd": folder, "env": {}}
-        if os.getuid() == 0:  # as whom it refuses to run
-            nobody = pwd.getpwnam("nobody")
-            os.chown(folder, nobody.pw_uid, nobody.pw_gid)
-            options |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-        create = [programs / "initdb", "--no-sync", "-A", "trust", "-U", "tester", "data"]
-        subprocess.run(create, check=True, capture_output=True, timeout=HANG_LIMIT, **options)
-        serve = [programs / "postgres", "-D", "data", "-F", "-k", folder, "-h", ""]
-        server = stack.enter_context(started(serve, stderr=subprocess.PIPE, **options))
-        stack.callback(server.wait, HANG_LIMIT)
-        stack.callback(server.send_signal, signal.SIGINT)
-        assert any(b"ready to accept connections" in line for line in server.stderr)
-        yield Path(folder)
+    with postgres.serving() as folder:
+        yield folder
 
 
 async def test_psql_reaches_a_database_by_its_socket(open_session, scratch, backend, database):
