@@ -252,7 +252,7 @@ def compile_policy(
         hidden=tuple(of(Access.NONE)),
         pinned=tuple(sorted({*pinned, *(private.pinned if private else ())})),
         reserved=tuple(sorted(reserved)),
-        reserved_patterns=tuple(p.regex.pattern for p in policy.deny + policy.read_only if p.glob),
+        reserved_patterns=tuple(p.expression for p in policy.deny + policy.read_only if p.glob),
         globs=_globs(policy, survey, granted),
         hidden_patterns=_hidden_patterns(survey, private, roots, met),
         has_unlisted_matches=survey.has_unlisted_matches,
@@ -318,7 +318,7 @@ def _hidden_patterns(
         unless = "".join(f"(?!{root})" for root in hosts_own)
         spared += (unless + folder for folder in within(paths.SHADOWED))
     spared += (rf"{re.escape(path)}\Z" for path in sorted(listed))
-    return tuple(f"(?!{'|'.join(spared)}){p.regex.pattern}" for p in survey.unlisted_hiding)
+    return tuple(f"(?!{'|'.join(spared)}){p.expression}" for p in survey.unlisted_hiding)
 
 
 def _globs(

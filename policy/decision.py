@@ -153,8 +153,12 @@ def _command(policy: Policy, need: CommandNeed, consent: Consent, prefixes: list
         return usual
     if need.opens_shell:
         return Verdict(Effect.ALLOW, "in_scope", usual.rule)
-    verdicts = []
-    for part in shell_parser.parts(need.command):
+    verdicts, parts = [], shell_parser.parts(need.command)
+    if not policy.command_rules.can_judge(parts):
+        parts = (shell_parser.unread(need.command),)
+    for part in parts:
+        if part.unread is not None and (rule := policy.command_rules.named_in(part.unread)):
+            return Verdict(Effect.DENY, "unknown_command", commands.describe(rule))
         if need.overrides:
             part = Part(part.words, part.is_whole, False, part.is_wrapper)
         verdict = _part(policy.command_rules, part, usual)

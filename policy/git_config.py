@@ -14,9 +14,9 @@ from msgspec.structs import replace
 _TOKEN = rb"""(?xs)
       [ \t\r\n]+ | [#;][^\n]*
     | \[ (?!\]) (?P<section>[A-Za-z0-9.-]*)
-         (?: [ \t\r]+ "(?P<subsection>(?:[^"\\\n]|\\[^\n])*)" )? \]
+         (?: [ \t\r]+ "(?P<subsection>(?:[^"\\\n]++|\\[^\n])*+)" )? \]
     | (?P<name>[A-Za-z][A-Za-z0-9-]*) [ \t]*
-      (?: = (?P<value> (?: [^"\\\n#;] | \\[\nntb"\\] | "(?:[^"\\\n]|\\[\nntb"\\])*" )* )
+      (?: = (?P<value> (?: [^"\\\n#;]++ | \\[\nntb"\\] | "(?:[^"\\\n]++|\\[\nntb"\\])*+" )*+ )
             (?=[\n#;]|\Z)
         | (?=\n) )
 """
@@ -88,7 +88,8 @@ def _unquote(written: bytes) -> tuple[str, bool]:
     """Return a value as git reads it, and whether it holds an unquoted tab or carriage return."""
     value, blanks = bytearray(), b""
     is_quoted = has_bare_tab = False
-    for piece in re.findall(rb'(?s)\\.|"|[ \t\r]+|[^\\" \t\r]+', written):
+    for match in re.finditer(rb'(?s)\\.|"|[ \t\r]+|[^\\" \t\r]+', written):
+        piece = match[0]
         if piece[0] in b" \t\r" and not is_quoted:
             blanks = piece if value else b""  # they count only between two other pieces
             continue

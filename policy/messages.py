@@ -64,7 +64,7 @@ REASONS: dict[Reason, str] = {
     "profile_commands": "the profile does not run commands freely",
     "profile_network": "the profile has no network",
     "command_rule": "a command rule matches",
-    "unknown_command": "a part of it is only known when it runs, and a rule could match",
+    "unknown_command": "it is too long, or not all known before it runs, and a rule could match",
     "delete_folder": "the folder is not empty",
     "host_rule": "the host is listed",
     "unlisted_host": "the host is not listed",

@@ -96,7 +96,7 @@ class Survey(Struct, frozen=True):
 
     def hides_unlisted(self, path: str) -> bool:
         """Whether a `hide` glob matches this very path, in a place that was not searched."""
-        is_match = any(pattern.regex.match(path) for pattern in self.unlisted_hiding)
+        is_match = any(pattern.matches(path) for pattern in self.unlisted_hiding)
         return is_match and not paths.nearest(path, self.listed)
 
     def reserves(self, path: str, granted: Container[str]) -> bool:

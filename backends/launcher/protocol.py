@@ -364,7 +364,10 @@ def decode_reply(packet: bytes, descriptors: Sequence[int] = ()) -> Reply:
 def _parse(kind: type, field: bytes) -> object:
     if kind is bool:
         return field == b"True"
-    return field if kind is bytes else kind(field.decode())
+    value = field if kind is bytes else kind(field.decode())
+    if isinstance(value, int | float) and not -(2**63) <= value < 2**64:  # nor is NaN
+        raise ValueError("not a number that the kernel gives")
+    return value
 
 
 def report_failure(channel: _socket.socket, error: BaseException) -> None:

@@ -13,6 +13,7 @@ import errno
 import os
 import re
 import stat
+import threading
 from collections.abc import Callable
 from urllib.parse import quote
 
@@ -25,6 +26,8 @@ from stockade.policy.scan.git import config, layout
 from stockade.policy.snapshot import Snapshot
 
 _MAX_REFUSALS = 32
+_INSTALLING = threading.Lock()
+"""Each command's questions are answered in a thread, and a file must be judged against the last."""
 _ABOVE = r"(\.\./)*\.git/(modules|worktrees)(/(?!\.\.?(/|\Z))[^/]+)+"
 """A relative pointer that leads into a `.git` above it, and so is safe wherever it is moved."""
 
@@ -58,6 +61,10 @@ class GitArbiter:
         return layout.indexed_content(path, holders[-1]) if holders else None
 
     def install(self, path: str, content: bytes, mode: int) -> int:
+        with _INSTALLING:
+            return self._install(path, content, mode)
+
+    def _install(self, path: str, content: bytes, mode: int) -> int:
         git, (above, name) = self._latest().survey.git, os.path.split(path)
         is_control_file = git and paths.nearest(path, git.roots) and re.search(git.judged, path)
         if not (git and is_control_file and path == os.path.normpath(path)):

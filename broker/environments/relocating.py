@@ -26,7 +26,7 @@ def relocated(confinement: Confinement) -> Confinement:
         sources[relocation.workdir] = real(relocation.anchor)
     globs = tuple((seen(base), glob, most) for base, glob, most in confinement.globs)
     renamed = {
-        Pattern(*old[:2]).regex.pattern: Pattern(*new[:2]).regex.pattern
+        Pattern(*old[:2]).expression: Pattern(*new[:2]).expression
         for old, new in zip(confinement.globs, globs, strict=True)
     }
     spared = re.escape(relocation.anchor), re.escape(relocation.workdir)

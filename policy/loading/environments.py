@@ -79,7 +79,7 @@ def _globs_beneath(glob: str, folders: Sequence[str]) -> list[str]:
         rests = {
             rest if rest[:1] in ((), ("**",)) else rest[1:]
             for rest in rests
-            if not rest or rest[0] == "**" or Pattern("/", rest[0]).regex.match(f"/{name}")
+            if not rest or rest[0] == "**" or Pattern("/", rest[0]).matches(f"/{name}")
         }
     return sorted("/".join(rest) for rest in rests)
 

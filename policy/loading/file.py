@@ -9,14 +9,17 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from stockade.policy import keys, limits
+from stockade.policy import bounded_toml, keys, limits
 from stockade.policy.agents import Agent, Name
 from stockade.policy.errors import PolicyError
-from stockade.policy.loading import spelling
+from stockade.policy.loading import piped, spelling
 from stockade.policy.rules.hosts import HostRules
 from stockade.policy.settings import LimitSettings, Settings, Strict, Text, given
 
 MAX_BYTES = 8 << 20
+MAX_PROFILES = 1000
+MAX_PATHS = 100_000
+"""In the whole file, once braces are expanded."""
 
 
 class Table(Settings, frozen=True):
@@ -72,7 +75,10 @@ def save(path: str, content: bytes) -> None:
 
 def load(path: str) -> PolicyFile:
     try:
-        content = read_start(path, MAX_BYTES + 1)
+        if pipe := piped.identity(path):
+            content = piped.read_start(path, pipe, MAX_BYTES + 1)
+        else:
+            content = read_start(path, MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
         raise PolicyError(f"The policy file {path} cannot be read: {cause}.") from None
@@ -94,21 +100,27 @@ def load_if_present(path: str) -> PolicyFile | None:
 
 
 def parse(content: bytes, path: str) -> PolicyFile:
-    import tomllib
-
     if len(content) > MAX_BYTES:
         raise PolicyError(f"{path}: a policy file may hold at most {MAX_BYTES >> 20} MiB.")
     try:
-        document = tomllib.loads(content.decode("utf-8-sig"))
+        document = bounded_toml.loads(content.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         raise PolicyError(f"{path}: byte {error.start} is not UTF-8; save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
+    except bounded_toml.TooLarge as error:
+        raise PolicyError(f"{path}: {error}.") from None
+    except ValueError as error:
         raise PolicyError(f"{path}: this is not valid TOML: {error}.") from None
+    paths = 0
     for group, kind in (("profiles", Table), ("agents", Agent)):
         tables = document.get(group)
+        if isinstance(tables, dict) and len(tables) > MAX_PROFILES:
+            raise PolicyError(f"{path}: {group}: there may be at most {MAX_PROFILES}.")
         # One at a time, since an error in the whole would not say which table it is in.
         for name, table in tables.items() if isinstance(tables, dict) else ():
-            _check_values(_convert(table, kind, path, f"{group}.{name}"), f"{path}: {group}.{name}")
+            settings, place = _convert(table, kind, path, f"{group}.{name}"), f"{group}.{name}"
+            _check_values(settings, f"{path}: {place}")
+            if (paths := paths + _checked_paths(settings, f"{path}: {place}")) > MAX_PATHS:
+                raise PolicyError(f"{path}: {place}: a file may name at most {MAX_PATHS} paths.")
     whole: Format = _convert(document, Format, path, "")
     defaults = {whole.default_profile, whole.default_access_mode} - {None}
     if len(defaults) > 1:
@@ -142,9 +154,17 @@ def _check_encoding(table: Table, place: str) -> None:
             ) from None
 
 
-def _check_values(table: Settings, place: str) -> None:
+def _checked_paths(table: Settings, place: str) -> int:
+    """Raise PolicyError if a path is wrong, and return how many there are with braces expanded."""
+    count = 0
     for key in keys.of_kind(keys.ROOTS, keys.GLOBS, keys.SOCKETS):
-        for entry in getattr(table, key) or ():
+        count += len(entries := getattr(table, key) or ())
+        for entry in entries:
+            if len(entry) > spelling.MAX_LENGTH:
+                raise PolicyError(
+                    f"{place}.{key}: {spelling.shown(entry)} is longer than "
+                    f"{spelling.MAX_LENGTH} characters, which no path can be."
+                )
             if entry != entry.strip():
                 raise PolicyError(
                     f"{place}.{key}: {entry!r} begins or ends with a space; remove it, or if it "
@@ -152,9 +172,13 @@ def _check_values(table: Settings, place: str) -> None:
                 )
     for key in keys.of_kind(keys.GLOBS):
         try:
-            spelling.restrictions(getattr(table, key) or ())
+            count += spelling.added_by_braces(getattr(table, key) or ())
         except PolicyError as error:
             raise PolicyError(f"{place}.{key}: {error}") from None
+    return count
+
+
+def _check_values(table: Settings, place: str) -> None:
     for key in keys.of_kind(keys.HOSTS):
         try:
             HostRules(getattr(table, key) or ())

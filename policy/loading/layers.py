@@ -19,6 +19,8 @@ from stockade.policy.profiles import Profile, narrowest
 from stockade.policy.scan.environment import HostEnvironment
 from stockade.policy.settings import Settings, given
 
+MAX_EXTENDS = 64
+"""The most profiles in one chain of `extends`, besides the built-in one."""
 _BUILT_IN = frozenset(map(str, Profile))
 
 
@@ -229,7 +231,7 @@ def _check(source: PolicyFile, files: Sequence[PolicyFile]) -> None:
             raise PolicyError(
                 f"{source.path}: profiles.{name}.extends: a built-in profile has none."
             )
-        _chain(name, files)
+        _ancestry(name, files)
 
 
 def _chain(
@@ -237,10 +239,24 @@ def _chain(
 ) -> tuple[Profile, list[Layer]]:
     """Return a profile's built-in base, and its tables from the most distant parent on.
 
-    A profile without `extends` is based on `implied`. Raise PolicyError for a cycle or a missing
-    profile.
+    A profile without `extends` is based on `implied`.
     """
-    layers: list[Layer] = []
+    names = _ancestry(name, files, implied)
+    return Profile(names[-1]), [
+        Layer(f"{each.path} [{name}]", each.profiles[name].settings)
+        for name in reversed(names)
+        for each in files
+        if name in each.profiles
+    ]
+
+
+def _ancestry(
+    name: str, files: Sequence[PolicyFile], implied: Profile = Profile.WORKSPACE_WRITE
+) -> list[str]:
+    """Return a profile's name and those that it extends, of which the last is built in.
+
+    Raise PolicyError for a cycle, a missing profile or too long a chain.
+    """
     seen: dict[str, None] = {}
     place = "The profile"
     while True:
@@ -253,10 +269,11 @@ def _chain(
             where = "".join(f" or in {each.path}" for each in files)
             raise PolicyError(f"{place} {name!r} is not built in{where}; there are {known}.")
         seen[name] = None
-        holders = [each for each in files if name in each.profiles]
-        layers[:0] = (Layer(f"{f.path} [{name}]", f.profiles[name].settings) for f in holders)
         if name in _BUILT_IN:
-            return Profile(name), layers
+            return list(seen)
+        if len(seen) > MAX_EXTENDS:
+            raise PolicyError(f"{place}: a chain may have at most {MAX_EXTENDS} profiles.")
+        holders = [each for each in files if name in each.profiles]
         holder = next((f for f in reversed(holders) if f.profiles[name].extends), holders[-1])
         place = f"{holder.path}: profiles.{name}.extends"
         name = holder.profiles[name].extends or implied

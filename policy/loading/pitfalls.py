@@ -18,6 +18,8 @@ from stockade.policy.rules.commands import CommandRule
 from stockade.policy.settings import Settings
 
 _MAX_WARNINGS = 10
+_LONGEST = 256
+"""A longer entry was not typed, and some of the checks take time in the square of its length."""
 _WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -42,6 +44,8 @@ def _of_settings(settings: Settings, workspace: str, home: str) -> Iterator[str]
     for key in keys.of_kind(keys.GLOBS, keys.ROOTS):
         is_root = keys.KEYS[key].kind is keys.ROOTS
         for entry in getattr(settings, key) or ():
+            if len(entry) > _LONGEST:
+                continue
             path = paths.absolute(spelling.with_tilde(entry), workspace, home)
             # A name that exists as written is meant as written, unless it may be in two places.
             if os.path.lexists(path) and (is_root or ("*" not in entry and entry[0] != "/")):
@@ -49,6 +53,8 @@ def _of_settings(settings: Settings, workspace: str, home: str) -> Iterator[str]
             if problem := _of_root(entry) if is_root else _of_restriction(entry, workspace):
                 yield f"In `{key}`, {shown(entry)} {problem}."
     for rule in settings.commands or ():
+        if any(len(word) > _LONGEST for word in rule.prefix):
+            continue
         if (words := _intended_prefix(rule)) != list(rule.prefix):
             written, meant = (json.dumps(w, ensure_ascii=False) for w in (rule.prefix, words))
             yield (

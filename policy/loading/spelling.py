@@ -11,7 +11,7 @@ The rules:
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -23,7 +23,7 @@ MAX_ALTERNATIVES = 256
 """The most paths that the braces of one entry may stand for."""
 MAX_ADDED = 10_000
 """The most paths that braces may add to one list."""
-_MAX_LENGTH = 4096  # PATH_MAX
+MAX_LENGTH = 4096  # PATH_MAX
 _HOME = re.compile(r"\$(?:HOME|\{HOME\})(?=/|\Z)")
 
 
@@ -34,6 +34,11 @@ def with_tilde(entry: str) -> str:
 
 
 def alternatives(entry: str) -> list[str]:
+    """Return what an entry's braces stand for, but no empty one, which would name the workspace."""
+    return [text for text in _expansions(entry) if text]
+
+
+def _expansions(entry: str) -> list[str]:
     """Return what an entry's braces stand for, or the entry alone if they offer no choice.
 
     Raise PolicyError, without expanding them all, if there are too many.
@@ -43,9 +48,9 @@ def alternatives(entry: str) -> list[str]:
     import bracex
 
     try:
-        if len(entry) <= _MAX_LENGTH:
+        if len(entry) <= MAX_LENGTH:
             found = bracex.expand(entry, keep_escapes=True, limit=MAX_ALTERNATIVES)
-            return [text for text in found if text]  # an empty one would name the workspace
+            return list(found)
     except (bracex.ExpansionLimitException, RecursionError):
         pass
     raise PolicyError(
@@ -54,14 +59,20 @@ def alternatives(entry: str) -> list[str]:
     )
 
 
-def restrictions(entries: Iterable[str]) -> tuple[str, ...]:
-    """Return the entries of `read_only`, `hide` or `deny`, each followed by its alternatives."""
-    found: dict[str, None] = {}
-    for count, entry in enumerate(entries, 1):
-        found |= dict.fromkeys((entry, *alternatives(entry)))
-        if len(found) - count > MAX_ADDED:
+def added_by_braces(entries: Iterable[str]) -> int:
+    """Return how many paths braces add to a list, with repeats. Raise PolicyError if too many."""
+    count = 0
+    for entry in entries:
+        count += sum(text != entry for text in _expansions(entry))
+        if count > MAX_ADDED:
             raise PolicyError(f"braces add more than {MAX_ADDED} paths; use * in place of some.")
-    return tuple(found)
+    return count
+
+
+def restrictions(entries: Sequence[str]) -> tuple[str, ...]:
+    """Return the entries of `read_only`, `hide` or `deny`, each followed by its alternatives."""
+    added_by_braces(entries)
+    return tuple(dict.fromkeys(text for entry in entries for text in (entry, *alternatives(entry))))
 
 
 def expanded(settings: Settings, workspace: str) -> Settings:

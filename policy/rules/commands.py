@@ -1,15 +1,20 @@
 """Matches command rules. They decide when to ask, and are no boundary: the sandbox is."""
 
 import shlex
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from stockade.policy.profiles import Effect
-from stockade.policy.rules.shell_parser import Part
+from stockade.policy.rules.shell_parser import Part, without_quoting
 
 Words = tuple[str, ...]
+
+MAX_COMPARISONS = 4000
+"""The most times that a rule may be tried on one command. A long text counts several times."""
+_CHARACTERS_PER_COMPARISON = 512
 
 
 class CommandRule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -40,8 +45,8 @@ def describe(rule: CommandRule) -> str:
     return f"commands: {rule}"
 
 
-def _matches(pattern: str, text: str) -> bool:
-    """Whether a rule's `rest` matches all of the text. This never backtracks."""
+def matches(pattern: str, text: str) -> bool:
+    """Whether a pattern, in which `*` is any text, matches the text. This never backtracks."""
     first, *pieces = pattern.split("*")
     if not pieces or not text.startswith(first):
         return text == pattern and not pieces
@@ -58,12 +63,12 @@ def _has_rest(rule: CommandRule, words: Words, is_whole: bool) -> bool:
     if rule.rest is None:
         return True
     is_decided = is_whole or rule.rest.endswith("*")
-    return is_decided and _matches(rule.rest, " ".join(words[len(rule.prefix) :]))
+    return is_decided and matches(rule.rest, " ".join(words[len(rule.prefix) :]))
 
 
 def _could_have_rest(rule: CommandRule, words: Words) -> bool:
     """Whether some further words would make these match the rule's `rest`."""
-    known = "".join(f"{word} " for word in words[len(rule.prefix) :])
+    known = " ".join((*words[len(rule.prefix) :], ""))
     first, star, _ = (rule.rest or "").partition("*")
     return f"{first} ".startswith(known) or (bool(star) and known.startswith(first))
 
@@ -76,9 +81,16 @@ class CommandRules:
         self._allowing: dict[Words, list[CommandRule]] = {}
         self._stopping: dict[Words, list[CommandRule]] = {}
         self._ahead: dict[Words, CommandRule] = {}
+        self._denying: list[CommandRule] = []
+        self._rests: Counter[Words] = Counter()
+        """For each prefix, how many comparisons its rules with a `rest` take on a short text."""
         self._longest = 0
         for rule in sorted(rules, key=lambda r: (r.effect.strictness, r.prefix, repr(r.rest))):
             self._longest = max(self._longest, len(rule.prefix))
+            if rule.rest is not None:
+                self._rests[_by_program_name(rule.prefix)] += 1 + rule.rest.count("*") // 8
+            if rule.effect is Effect.DENY:
+                self._denying.append(rule)
             if rule.effect is Effect.ALLOW:
                 self._allowing.setdefault(rule.prefix, []).append(rule)
                 continue
@@ -92,6 +104,30 @@ class CommandRules:
         """Yield the rules whose prefixes these words begin with, the shortest first."""
         for length in range(min(len(words), self._longest) + 1):
             yield from index.get(words[:length], ())
+
+    def can_judge(self, parts: Sequence[Part]) -> bool:
+        """Whether trying the rules on these parts takes at most MAX_COMPARISONS."""
+        count = 0
+        for part in parts if self._rests else ():
+            words = _by_program_name(part.words)
+            lengths = range(min(len(words), self._longest) + 1)
+            if rules := sum(self._rests[words[:length]] for length in lengths):
+                size = sum(map(len, words)) + 8 * len(words)
+                count += rules * (1 + size // _CHARACTERS_PER_COMPARISON)
+        return count <= MAX_COMPARISONS
+
+    def named_in(self, text: str) -> CommandRule | None:
+        """Return a deny rule that an unread command may match: its text holds all of the prefix.
+
+        Where even looking would take too long, any deny rule counts.
+        """
+        left = MAX_COMPARISONS
+        for rule in self._denying:
+            words = without_quoting(" ".join(_by_program_name(rule.prefix))).split()
+            left -= (1 + len(words)) * (1 + len(text) // (8 * _CHARACTERS_PER_COMPARISON))
+            if left < 0 or all(word in text for word in words):
+                return rule
+        return None
 
     def stopping(self, part: Part) -> CommandRule | None:
         """Return the strictest ask or deny rule that matches."""

@@ -1,6 +1,5 @@
 """Git remotes in one spelling, and the `git` rules that name them."""
 
-import fnmatch
 import re
 from collections.abc import Iterable
 from typing import Annotated, ClassVar
@@ -10,7 +9,7 @@ from msgspec import Meta, Struct
 
 from stockade.policy.errors import PolicyError
 from stockade.policy.profiles import Effect
-from stockade.policy.rules import hosts
+from stockade.policy.rules import commands, hosts
 
 BRANCHES = "refs/heads/"
 _PORTS = {"https": 443, "http": 80, "ssh": 22}
@@ -105,7 +104,7 @@ class GitRule(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=Tru
                 raise PolicyError(f"{branch!r} is no branch; write a name such as main or agent/*.")
 
     def may_push(self, ref: str) -> bool:
-        return any(fnmatch.fnmatchcase(ref, BRANCHES + b.removeprefix(BRANCHES)) for b in self.push)
+        return any(commands.matches(BRANCHES + b.removeprefix(BRANCHES), ref) for b in self.push)
 
 
 class GitRules:

@@ -93,6 +93,8 @@ class HostRules:
         self._denying = denying
         self._names: dict[str, list[tuple[int | None, str]]] = {}
         self.ranges: list[tuple[Range, int | None, str]] = []
+        self._by_prefix: dict[int, dict[int, list[tuple[Range, int | None, str]]]] = {}
+        """The ranges, by how many bits they leave open and then by the bits that they fix."""
         for rule in rules:
             try:
                 self._add(rule)
@@ -121,6 +123,9 @@ class HostRules:
         if self._denying and (mapped := getattr(span[0], "ipv4_mapped", None)):
             span = ipaddress.IPv4Network((mapped, span.prefixlen - 96))
         self.ranges.append((span, port, rule))
+        open_bits = span.max_prefixlen - span.prefixlen
+        fixed = int(span.network_address) >> open_bits
+        self._by_prefix.setdefault(open_bits, {}).setdefault(fixed, []).append(self.ranges[-1])
 
     def match(self, host: str, port: int) -> str | None:
         """The first, alphabetically, of the rules that cover a parsed host."""
@@ -129,7 +134,13 @@ class HostRules:
     def matches(self, host: str, port: int) -> list[str]:
         """All the rules that cover a parsed host."""
         if (address := as_address(host)) is not None:
-            found = [(p, rule) for span, p, rule in self.ranges if self._holds(span, address)]
+            near = dict.fromkeys(
+                entry
+                for alias in map(int, _aliases(address))
+                for open_bits, ranges in self._by_prefix.items()
+                for entry in ranges.get(alias >> open_bits, ())
+            )
+            found = [(p, rule) for span, p, rule in near if self._holds(span, address)]
         else:
             keys = [host, *(host[at:] for at, c in enumerate(host) if c == ".")]
             found = [entry for key in keys for entry in self._names.get(key, ())]

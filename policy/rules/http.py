@@ -26,6 +26,7 @@ WEBSOCKET = "WEBSOCKET"
 """Stands for the method of a request that asks for a WebSocket, which can send anything."""
 MAX_PATH = 8192
 _MAX_DECODINGS = 3
+_WILDCARD = r"(/\*\*(?=/|\Z)|\*\*|\*)"
 
 Method = Annotated[str, Meta(pattern=r"^[A-Za-z][A-Za-z_-]{0,31}$")]
 
@@ -116,7 +117,7 @@ def _matcher(glob: str, reading: Reading) -> Callable[[str], object]:
     import re2
 
     wildcards = {"/**": "(?:/.*)?", "**": ".*", "*": "[^/]*"}
-    pieces = re.split(r"(/\*\*(?=/|\Z)|\*\*|\*)", glob)
+    pieces = re.split(_WILDCARD, glob)
     expression = "".join(wildcards.get(piece) or re2.escape(reading(piece)) for piece in pieces)
     if reading is loosely:
         expression = expression.removesuffix(re2.escape("/")) + "/?"
@@ -124,8 +125,10 @@ def _matcher(glob: str, reading: Reading) -> Callable[[str], object]:
     return matcher
 
 
-def _matches(rule: HttpRule, path: str, reading: Reading) -> bool:
-    return rule.path == "/**" or bool(_matcher(rule.path, reading)(reading(path)))
+def _fixed_text(glob: str, reading: Reading) -> str:
+    """Return text that every match holds. It spares most paths the matcher, and its making."""
+    pieces: list[str] = re.split(_WILDCARD, glob)[::2]
+    return max((reading(piece).rstrip("/") for piece in pieces), key=len)
 
 
 class HttpRules:
@@ -135,6 +138,8 @@ class HttpRules:
         self._by_host: dict[str, list[HttpRule]] = {}
         for rule in rules:
             self._by_host.setdefault(rule.host, []).append(rule)
+        globs = {rule.path for rules in self._by_host.values() for rule in rules}
+        self._fixed = {r: {g: _fixed_text(g, r) for g in globs} for r in (*_READINGS, loosely)}
         self._hosts = hosts.HostRules(self._by_host)
         self._on_any_port = hosts.HostRules(self._by_host, denying=True)
 
@@ -151,14 +156,22 @@ class HttpRules:
 
     def match(self, method: str, host: str, port: int, path: str) -> HttpRule | None:
         """Return the strictest rule that matches a request whose path has passed `check_path`."""
-        rules = [rule for rule in self.at(host, port) if rule.covers_method(method)]
-        stopping = [
-            rule
-            for rule in rules
-            if rule.effect is not Effect.ALLOW
-            and any(_matches(rule, path, reading) for reading in (*_READINGS, loosely))
-        ]
+        rules = self.at(host, port)
+        allows = [rule for rule in rules if rule.effect is Effect.ALLOW]
+        others = [rule for rule in rules if rule.effect is not Effect.ALLOW]
+
+        def matching(rules: list[HttpRule], reading: Reading) -> list[HttpRule]:
+            text, fixed = reading(path) if rules else "", self._fixed[reading]
+            return [
+                rule
+                for rule in rules
+                if fixed[rule.path] in text
+                and rule.covers_method(method)
+                and (rule.path == "/**" or _matcher(rule.path, reading)(text))
+            ]
+
+        stopping = {rule for each in (*_READINGS, loosely) for rule in matching(others, each)}
         if stopping:
             return max(stopping, key=lambda rule: (rule.effect.strictness, str(rule)))
-        allowing = [[r for r in rules if _matches(r, path, reading)] for reading in _READINGS]
+        allowing = [matching(allows, reading) for reading in _READINGS]
         return min(allowing[0], key=str) if all(allowing) else None

@@ -1,4 +1,9 @@
-"""Splits a command into the parts that rules are matched against."""
+"""Splits a command into the parts that rules are matched against.
+
+This runs on the event loop, and the parser holds the GIL, so the work is bounded. Whatever takes
+time spends steps from a `_Budget`, and a command that uses them up is *unread*. Steps are counted
+and not timed, so a command always gets the same answer.
+"""
 
 import functools
 import itertools
@@ -9,10 +14,18 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 if TYPE_CHECKING:
-    from tree_sitter import Node, Parser
+    from tree_sitter import Language, Node
 
 Command = str | tuple[str, ...]
 
+MAX_STEPS = 4000
+"""A step is a few microseconds: a node of the syntax tree, some words, or a short run of text."""
+_CHARACTERS_PER_STEP = 32
+_STEPS_PER_PART = 3
+_CHUNK = 256
+"""The bytes that the parser reads at a time. On some lines it reads the same ones many times."""
+_MAX_ROUNDS, _STEPS_PER_ROUND = 64, 10
+"""A round is 100 of the parser's operations. A pipeline's time grows with their square."""
 _MAX_NESTING = 16
 _SHELLS = frozenset({"sh", "bash", "dash", "zsh", "ksh", "ash"})
 
@@ -88,6 +101,60 @@ class Part(Struct, frozen=True):
     """Whether nothing in the command changes which program the name stands for."""
     is_wrapper: bool = False
     """It only starts another of the parts, and so needs no allow rule of its own."""
+    unread: str | None = None
+    """For a command that is past the bound, all of its text, as `without_quoting` gives it."""
+
+
+class _PastTheBound(Exception):
+    pass
+
+
+class _Budget:
+    """The steps that are left for one command, with all that is nested in it."""
+
+    def __init__(self) -> None:
+        self.steps = MAX_STEPS
+
+    def spend(self, steps: int) -> None:
+        self.steps -= steps
+        if self.steps < 0:
+            raise _PastTheBound
+
+
+class _Source:
+    """A line in UTF-8, whose text costs steps each time that it is looked at."""
+
+    def __init__(self, line: str, budget: _Budget) -> None:
+        self.data, self.budget = line.encode(errors="replace"), budget
+
+    def text(self, node: "Node") -> str:
+        data = self.data[node.start_byte : node.end_byte]
+        self.budget.spend(len(data) // _CHUNK + data.count(b"\\") // 4)
+        return data.decode(errors="replace")
+
+    def unescaped(self, node: "Node") -> str:
+        return re.sub(r"(?s)\\.", "", self.text(node))
+
+    def parse(self) -> "Node":
+        from tree_sitter import Parser
+
+        budget, rounds = self.budget, itertools.count(1)
+
+        def read(offset: int, _: object) -> bytes:
+            budget.steps -= 2
+            return self.data[offset : offset + _CHUNK] if budget.steps >= 0 else b""
+
+        def must_stop(*_: object) -> bool:
+            budget.steps -= _STEPS_PER_ROUND if next(rounds) <= _MAX_ROUNDS else MAX_STEPS
+            return budget.steps < 0
+
+        # The callbacks let other threads run, so a parser cannot be shared.
+        try:
+            root = Parser(_language()).parse(read, progress_callback=must_stop).root_node
+        except ValueError:  # it was stopped
+            raise _PastTheBound from None
+        budget.spend(root.descendant_count * 2 // 3)  # the rest are punctuation
+        return root
 
 
 _UNKNOWN = Part((), is_whole=False, is_plain=False)
@@ -95,10 +162,29 @@ _UNKNOWN = Part((), is_whole=False, is_plain=False)
 
 @functools.lru_cache(maxsize=256)
 def parts(command: Command) -> tuple[Part, ...]:
-    found = list(_of_line(command, 0) if isinstance(command, str) else _of_words(command, True, 0))
+    """Return each program that a line or an argument list would start, or one unread part."""
+    try:
+        if isinstance(command, str):
+            found = list(_of_line(command, 0, _Budget()))
+        else:
+            found = list(_of_words(command, True, 0, _Budget()))
+    except _PastTheBound:
+        return (unread(command),)
     if all(part.is_plain for part in found):
         return tuple(found)
     return tuple(Part(part.words, part.is_whole, False, part.is_wrapper) for part in found)
+
+
+def unread(command: Command) -> Part:
+    """Return the part that stands for all of a command which is not taken apart."""
+    text = command if isinstance(command, str) else " ".join(command)
+    return Part((), is_whole=False, is_plain=False, unread=without_quoting(text))
+
+
+def without_quoting(text: str) -> str:
+    """Drop each character that the shell may drop from a word, at any depth of quoting."""
+    data = text.encode(errors="replace").translate(None, b"'\"\\\n")
+    return data.decode()
 
 
 def rebinds(line: str) -> bool:
@@ -110,27 +196,29 @@ _REBINDS = Part((), is_plain=False, is_wrapper=True)
 
 
 @functools.cache
-def _parser() -> "Parser":
+def _language() -> "Language":
     import tree_sitter
     import tree_sitter_bash
 
-    return tree_sitter.Parser(tree_sitter.Language(tree_sitter_bash.language()))
+    return tree_sitter.Language(tree_sitter_bash.language())
 
 
-def _of_line(line: str, nesting: int) -> Iterator[Part]:
+def _of_line(line: str, nesting: int, budget: _Budget) -> Iterator[Part]:
+    budget.spend(2 * len(line) // _CHARACTERS_PER_STEP)
     if _MISREAD.search(line):
         yield _UNKNOWN
-    if (commands := _simple_commands(line)) is None:
-        yield from _parsed(line, nesting)
+    if (commands := _simple_commands(line, budget)) is None:
+        yield from _parsed(_Source(line, budget), nesting)
     for words in commands or ():
-        yield from _of_words(words, True, nesting)
+        yield from _of_words(words, True, nesting, budget)
 
 
-def _simple_commands(line: str) -> list[tuple[str, ...]] | None:
+def _simple_commands(line: str, budget: _Budget) -> list[tuple[str, ...]] | None:
     """The words of each command, or None if the line needs the parser."""
     commands, at = [], 0
     while match := _SIMPLE_COMMAND.match(line, at):
         words = _WORDS.findall(match[1])
+        budget.spend(1 + len(words) // 2 + (match[1].count("'") + match[1].count('"')) // 4)
         if words[0] in _KEYWORDS or words[0] in _REBINDING_BUILTINS:
             break
         if "'" in match[1] or '"' in match[1]:
@@ -142,37 +230,38 @@ def _simple_commands(line: str) -> list[tuple[str, ...]] | None:
     return None
 
 
-def _parsed(line: str, nesting: int) -> Iterator[Part]:
-    source = line.encode(errors="replace")
-    root = _parser().parse(source).root_node
+def _parsed(source: _Source, nesting: int) -> Iterator[Part]:
+    root = source.parse()
     if root.has_error:
         yield _UNKNOWN
-    pending = [root]
+    # Each node comes with its holder, which is the nearest node around it that ends later.
+    pending: list[tuple[Node, Node | None]] = [(root, None)]
     while pending:
-        node = pending.pop()
-        kind = node.type
+        node, holder = pending.pop()
+        kind, end = node.type, node.end_byte
         if kind == "command":
-            yield from _of_command(node, source, nesting)
+            yield from _of_command(node, holder, source, nesting)
         elif kind in _REBINDING_SYNTAX:
             yield _REBINDS
             if kind in ("declaration_command", "unset_command"):
-                yield Part((_text(node.children[0]),), is_whole=False, is_plain=False)
-        elif kind in _ASSIGNING and _ASSIGNING[kind].search(_text(node)):
+                yield Part((source.text(node.children[0]),), is_whole=False, is_plain=False)
+        elif kind in _ASSIGNING and _ASSIGNING[kind].search(source.text(node)):
             yield _REBINDS
         if _hides_command(node, kind, source):
             yield _UNKNOWN
-        pending += reversed(node.named_children)
+        for child in reversed(node.named_children):
+            pending.append((child, holder if child.end_byte == end else node))
 
 
-def _hides_command(node: "Node", kind: str, source: bytes) -> bool:
+def _hides_command(node: "Node", kind: str, source: _Source) -> bool:
     """Whether the shell could run something here that the parser did not see."""
     match kind:
         case "word" | "regex" | "extglob_pattern":
-            return bool(re.search(r"^\n|`|[$<>]\(", _unescaped(node)))
+            return bool(re.search(r"^\n|`|[$<>]\(", source.unescaped(node)))
         case "command_substitution":  # backquotes can nest or follow each other
-            return bool(re.match(r"(?s)`.*[\\`].", _text(node)))
+            return bool(re.match(r"(?s)`.*[\\`].", source.text(node)))
         case "expansion" | "arithmetic_expansion":  # single quotes need not quote in these
-            return bool(re.search(r"'[^'`]*(`|\$\()", _text(node)))
+            return bool(re.search(r"'[^'`]*(`|\$\()", source.text(node)))
         case "test_command":  # between single brackets, these still end the command
             return node.children[0].type == "[" and _has_operator(node, ("|", "||", "&", "&&"))
         case "concatenation":  # empty backquotes join words across a blank
@@ -192,25 +281,29 @@ def _has_operator(test: "Node", operators: tuple[str, ...]) -> bool:
     return False
 
 
-def _misreads_heredoc(node: "Node", source: bytes) -> bool:
+def _misreads_heredoc(node: "Node", source: _Source) -> bool:
     found = {child.type: child for child in node.children}
     if not found.keys() >= {"heredoc_start", "heredoc_body", "heredoc_end"}:
         return True
-    start, body, end = _text(found["heredoc_start"]), found["heredoc_body"], found["heredoc_end"]
+    start, body, end = (
+        source.text(found["heredoc_start"]),
+        found["heredoc_body"],
+        found["heredoc_end"],
+    )
     delimiter = re.sub(r"""['"\\]""", "", start)
-    first, last = source.rfind(b"\n", 0, body.start_byte) + 1, source.find(b"\n", end.end_byte)
-    text = source[first : last if last >= 0 else None].decode(errors="replace")
+    data = source.data
+    first, last = data.rfind(b"\n", 0, body.start_byte) + 1, data.find(b"\n", end.end_byte)
+    text = data[first : last if last >= 0 else None].decode(errors="replace")
+    source.budget.spend(len(text) // _CHUNK + text.count("\n") // 16)
     lines = [line.lstrip("\t") if "<<-" in found else line for line in text.split("\n")]
     if lines.pop() != delimiter or delimiter in lines:
         return True
     if delimiter != start:
         return False  # quoted, so nothing in it is expanded
-    seen = sum(_unescaped(c).count("$(") for c in body.children if c.type != "heredoc_content")
-    return "`" in _unescaped(body) or _unescaped(body).count("$(") > seen
-
-
-def _unescaped(node: "Node") -> str:
-    return re.sub(r"(?s)\\.", "", _text(node))
+    seen = sum(
+        source.unescaped(c).count("$(") for c in body.children if c.type != "heredoc_content"
+    )
+    return "`" in source.unescaped(body) or source.unescaped(body).count("$(") > seen
 
 
 def _stray_arguments(redirect: "Node") -> list["Node"]:
@@ -223,12 +316,11 @@ def _stray_arguments(redirect: "Node") -> list["Node"]:
     return found
 
 
-def _of_command(node: "Node", source: bytes, nesting: int) -> Iterator[Part]:
+def _of_command(
+    node: "Node", holder: "Node | None", source: _Source, nesting: int
+) -> Iterator[Part]:
     name = node.child_by_field_name("name")
     pieces = [*(name.named_children if name else ()), *node.children_by_field_name("argument")]
-    holder: Node | None = node
-    while holder and holder.end_byte == node.end_byte:
-        holder = holder.parent
     if holder and holder.type == "redirected_statement":
         for redirect in holder.children_by_field_name("redirect"):
             if redirect.start_byte >= node.end_byte:
@@ -236,22 +328,21 @@ def _of_command(node: "Node", source: bytes, nesting: int) -> Iterator[Part]:
     words = []
     # The parser takes the descriptor of `0<file` for an argument.
     pieces = [
-        p for p in pieces if p.type != "number" or not source.startswith((b"<", b">"), p.end_byte)
+        p
+        for p in pieces
+        if p.type != "number" or not source.data.startswith((b"<", b">"), p.end_byte)
     ]
+    source.budget.spend(2 * len(pieces))
     for piece in pieces:
-        if (word := _literal(piece)) is None:
+        if (word := _literal(piece, source)) is None:
             break
         words.append(word)
-    yield from _of_words(tuple(words), len(words) == len(pieces), nesting)
+    yield from _of_words(tuple(words), len(words) == len(pieces), nesting, source.budget)
 
 
-def _text(node: "Node") -> str:
-    return (node.text or b"").decode(errors="replace")
-
-
-def _literal(node: "Node") -> str | None:
+def _literal(node: "Node", source: _Source) -> str | None:
     """A word's value, if the shell will not expand it."""
-    kind, text = node.type, _text(node)
+    kind, text = node.type, source.text(node)
     if kind in ("word", "number") and not node.named_children:
         if re.search(r"[*?\[$]|^~", re.sub(r"(?s)\\.", "", text)):
             return None
@@ -261,12 +352,15 @@ def _literal(node: "Node") -> str | None:
     if kind == "string" and all(c.type == "string_content" for c in node.named_children):
         return re.sub(r'\\([$`"\\])|\\\n', lambda match: match[1] or "", text[1:-1])
     if kind == "concatenation" and not ("{" in text and ("," in text or ".." in text)):
-        pieces = [_literal(child) for child in node.children]
+        pieces = [_literal(child, source) for child in node.children]
         return None if None in pieces else "".join(filter(None, pieces))
     return None
 
 
-def _of_words(words: tuple[str, ...], is_whole: bool, nesting: int) -> Iterator[Part]:
+def _of_words(
+    words: tuple[str, ...], is_whole: bool, nesting: int, budget: _Budget
+) -> Iterator[Part]:
+    budget.spend(_STEPS_PER_PART + len(words) // _CHARACTERS_PER_STEP)
     # After `time` or `!`, the parser takes a keyword or an assignment for a program.
     if not words or nesting > _MAX_NESTING or words[0] in _KEYWORDS or "=" in words[0]:
         yield _UNKNOWN
@@ -283,35 +377,51 @@ def _of_words(words: tuple[str, ...], is_whole: bool, nesting: int) -> Iterator[
     ):
         yield _UNKNOWN
     if program in _SHELLS or program in ("eval", "trap"):
-        inner = _script(program, words, is_whole, nesting + 1)
+        inner = _script(program, words, is_whole, nesting + 1, budget)
         yield Part(words, is_whole, is_wrapper=is_bare and bool(inner) and program in _SHELLS)
         yield from inner
     elif program in _WRAPPERS:
-        inner = list(_wrapped(program, words, is_whole, nesting + 1))
+        inner = list(_wrapped(program, words, is_whole, nesting + 1, budget))
         yield Part(words, is_whole, is_wrapper=is_bare and bool(inner) and _WRAPPERS[program][2])
         yield from inner
     else:
         yield Part(words, is_whole)
-        for at, word in enumerate(words if program == "find" else ()):
-            if word in ("-exec", "-execdir", "-ok", "-okdir"):
-                rest = words[at + 1 :]
-                known = next((i for i, w in enumerate(rest) if "{}" in w or w == ";"), len(rest))
-                yield from _of_words(rest[:known], False, nesting + 1)
+        if program == "find":
+            yield from _started_by_find(words, nesting + 1, budget)
+
+
+def _started_by_find(words: tuple[str, ...], nesting: int, budget: _Budget) -> Iterator[Part]:
+    """Yield what follows each `-exec`, since any of them may be an option's value instead.
+
+    That covers those of a `find` that this one starts, which is therefore not searched again.
+    """
+    budget.spend(len(words) // 8)
+    for at, word in enumerate(words):
+        if word in ("-exec", "-execdir", "-ok", "-okdir"):
+            rest = words[at + 1 :]
+            budget.spend(len(rest) // 8 + sum(map(len, rest)) // _CHUNK)
+            known = tuple(itertools.takewhile(lambda w: "{}" not in w and w != ";", rest))
+            if known and known[0].rpartition("/")[2] == "find":
+                yield from (_UNKNOWN, Part(known, is_whole=False))
+            else:
+                yield from _of_words(known, False, nesting, budget)
 
 
 def _is_stream(names: tuple[str, ...]) -> bool:
     return any(name.startswith(("/dev/", "/proc/")) for name in names)
 
 
-def _script(program: str, words: tuple[str, ...], is_whole: bool, nesting: int) -> list[Part]:
+def _script(
+    program: str, words: tuple[str, ...], is_whole: bool, nesting: int, budget: _Budget
+) -> list[Part]:
     """What a shell, `eval` or `trap` is given to run. Nothing for a script in a file."""
     if program in ("eval", "trap"):
         rest = words[2:] if words[1:2] == ("--",) else words[1:]
         line = " ".join(rest if program == "eval" else rest[:1])
-        return list(_of_line(line, nesting)) if is_whole else [_UNKNOWN]
+        return list(_of_line(line, nesting, budget)) if is_whole else [_UNKNOWN]
     at, flags = 1, ""
     while at < len(words) and words[at].startswith(("-", "+")):
-        word = words[at]
+        budget.spend(1 + len(word := words[at]) // _CHARACTERS_PER_STEP)
         flags += "l" if word.startswith("--") and word != "--" else word
         if word.startswith("--"):
             at += 2 if word in ("--rcfile", "--init-file") else 1
@@ -322,7 +432,7 @@ def _script(program: str, words: tuple[str, ...], is_whole: bool, nesting: int) 
     if "c" not in flags:
         return [_UNKNOWN] if _is_stream(words[at : at + 1]) else []
     reads_profile = [_REBINDS] if set(flags) & set("li") else []
-    return [*_of_line(words[at], nesting), *reads_profile]
+    return [*_of_line(words[at], nesting, budget), *reads_profile]
 
 
 def _takes_next(word: str, options: list[str]) -> bool:
@@ -333,13 +443,15 @@ def _takes_next(word: str, options: list[str]) -> bool:
     return word.startswith("-") and first == len(word) - 1
 
 
-def _wrapped(program: str, words: tuple[str, ...], is_whole: bool, nesting: int) -> Iterator[Part]:
+def _wrapped(
+    program: str, words: tuple[str, ...], is_whole: bool, nesting: int, budget: _Budget
+) -> Iterator[Part]:
     options, positionals, _ = _WRAPPERS[program]
     at = 1
     while at < len(words) and (
         words[at].startswith("-") or (program == "env" and "=" in words[at])
     ):
-        word = words[at]
+        budget.spend(2 + len(word := words[at]) // 16)
         if program == "command" and word in ("-v", "-V"):
             return
         if program == "env":
@@ -357,4 +469,4 @@ def _wrapped(program: str, words: tuple[str, ...], is_whole: bool, nesting: int)
     if rest[:1] and rest[0].startswith("-"):
         yield _UNKNOWN
     elif rest or not is_whole:
-        yield from _of_words(rest, is_whole and program != "xargs", nesting)
+        yield from _of_words(rest, is_whole and program != "xargs", nesting, budget)

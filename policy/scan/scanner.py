@@ -116,7 +116,7 @@ class _Scanner:
         found, unlisted = self._search([pattern for _, pattern in globs], listed, work_tree, host)
         for path in found:
             for rule, pattern in globs:
-                if pattern.regex.match(path):
+                if pattern.matches(path):
                     self._protect(path, rule)
         if reach:
             for path in host.credentials():

@@ -126,7 +126,7 @@ def _wanted(patterns: Sequence[Pattern]) -> Callable[[str], bool]:
     has_name = globs.last_names(patterns).match
 
     def is_wanted(path: str) -> bool:
-        if has_name(path[path.rfind("/") :]) and any(p.regex.match(path) for p in patterns):
+        if has_name(path[path.rfind("/") :]) and any(p.matches(path) for p in patterns):
             return True
         return "/.env" in path
 

@@ -75,6 +75,9 @@ def test_a_reply_arrives_as_it_was_sent(ends, reply):
         "Exited -1 0 True 0 0",
         "Exited 0 99999999999 True 0 0",
         "Exited x 0 True 0 0",
+        "Exited 0 0 True nan 0 False",
+        "Exited 0 0 True inf 0 False",
+        f"Named /x {2**64}",
     ],
 )
 def test_a_malformed_reply_is_refused(fields):

@@ -296,9 +296,10 @@ _PIECES = [*"  ;|\n'\"=-2>", "a", " b", "env ", "if ", " && ", " 2>&1", " > c", 
 @given(st.lists(st.sampled_from(_PIECES), max_size=8).map("".join))
 def test_a_line_split_without_the_parser_has_the_parts_that_it_would_find(rest):
     line = f"a {rest}"
-    parsed = list(shell_parser._parsed(line, 0))
-    if shell_parser._simple_commands(line) and all(part.is_whole for part in parsed):
-        assert list(shell_parser._of_line(line, 0)) == parsed
+    budget = shell_parser._Budget()
+    parsed = list(shell_parser._parsed(shell_parser._Source(line, budget), 0))
+    if shell_parser._simple_commands(line, budget) and all(part.is_whole for part in parsed):
+        assert list(shell_parser._of_line(line, 0, budget)) == parsed
 
 
 def test_an_argument_list_is_not_read_as_shell():

@@ -38,8 +38,9 @@ def rules_for(
     """Add the pins, reserved names, sockets, globs and git's patterns to a backend's two tables."""
     whole = dict.fromkeys(confinement.pinned, PathKind.PINNED) | dict(writing)
     whole |= dict.fromkeys((*confinement.reserved, *confinement.sockets), PathKind.PROTECTED)
-    regexes = {each: Pattern(*each[:2]).regex.pattern for each in confinement.globs}
-    globs = [each for each, regex in regexes.items() if regex in confinement.reserved_patterns]
+    regexes = {each: Pattern(*each[:2]).expression for each in confinement.globs}
+    reserved = set(confinement.reserved_patterns)
+    globs = [each for each, regex in regexes.items() if regex in reserved]
     denied = [regexes[each] for each in globs if each[2] is Access.NONE]
     leads: dict[bytes, list[bytes]] = {}
     for path in (*confinement.reserved, *(f"{base}/{glob}" for base, glob, _ in globs)):

@@ -1,12 +1,12 @@
 """A file to import, and typed access to its keys that remembers which were looked at."""
 
 import json
-import tomllib
 from collections.abc import Collection, Iterator
 from typing import Any, TypeVar
 
 from msgspec import Struct
 
+from stockade.policy import bounded_toml
 from stockade.policy.errors import PolicyError
 from stockade.policy.loading.file import read_start
 
@@ -87,7 +87,7 @@ class Source(Struct, frozen=True):
 
     def toml(self) -> Section:
         try:
-            return Section(Place(self.path), tomllib.loads(self.text))
+            return Section(Place(self.path), bounded_toml.loads(self.text))
         except (ValueError, RecursionError) as error:
             raise Place(self.path).error(f"this is not valid TOML: {error}") from None
 

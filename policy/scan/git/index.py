@@ -13,6 +13,7 @@ from stockade.policy.scan import filesystem
 _MAX_BYTES = 1 << 30
 _MODE_AT, _OBJECT_AT = 24, 40
 _GITLINK, _REGULAR = 0o160000, 0o100000
+_MAX_NAME = 4096  # PATH_MAX, past which git can open nothing
 _RUN = 256  # entries
 _HASH_SIZES = {"sha1": 20, "sha256": 32}
 
@@ -23,13 +24,14 @@ class Index:
     def __init__(self, git_dir: str) -> None:
         main = filesystem.read_regular(f"{git_dir}/index", _MAX_BYTES) or b""
         self._parts = [main]
-        position = len(main)
+        position, seen = len(main), set[str]()
         while (position := main.rfind(b"link", 0, position)) >= 0:
             if main[position + 4 : position + 5] != b"\0":  # a name, not an extension's length
                 continue
             for size in _HASH_SIZES.values():
                 name = f"{git_dir}/sharedindex.{main[position + 8 : position + 8 + size].hex()}"
-                if shared := filesystem.read_regular(name, _MAX_BYTES):
+                if name not in seen and (shared := filesystem.read_regular(name, _MAX_BYTES)):
+                    seen.add(name)
                     self._parts.append(shared)
 
     def holds(self, content: bytes) -> bool:
@@ -113,7 +115,7 @@ def _entries(
         return
     version, count = struct.unpack_from(">II", data, 4)
     head = struct.Struct(f">{_MODE_AT}xI{_OBJECT_AT - _MODE_AT - 4}x{hash_size}sH")
-    start, name = 12, b""
+    start, name, size = 12, b"", 0
     plain = _plain_run(hash_size) if for_gitlinks and version != 4 and count > 8 * _RUN else None
     try:
         while count:
@@ -123,16 +125,18 @@ def _entries(
             count -= 1
             mode, blob, flags = head.unpack_from(data, start)
             at = start + head.size + (2 if flags & 0x4000 else 0)
-            prefix = b""
+            kept = 0
             if version == 4:
                 dropped, at = _varint(data, at)
-                prefix = name[: max(len(name) - dropped, 0)]
+                kept = max(size - dropped, 0)
             length = flags & 0xFFF
-            end = data.index(b"\0", at) if length == 0xFFF else at + length - len(prefix)
+            end = data.index(b"\0", at) if length == 0xFFF else at + length - kept
             if end < at:
                 return
-            name = prefix + data[at:end]
-            yield name.partition(b"\0")[0], mode, blob
+            # Each entry of version 4 can repeat the last one's name, so only its start is kept.
+            name, size = name[: min(kept, _MAX_NAME)] + data[at:end], kept + end - at
+            if kept <= _MAX_NAME or b"\0" in name[:_MAX_NAME]:
+                yield name.partition(b"\0")[0], mode, blob
             start = end + 1 if version == 4 else start + ((end - start + 8) & ~7)
     except (struct.error, ValueError, IndexError):
         return

@@ -13,12 +13,16 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec import Struct
 
+from stockade.policy import bounded_toml
+
 if TYPE_CHECKING:
     from xml.etree.ElementTree import Element
 
 Tree = dict[str, Any]
 
 _MOST_ALIASES = 20
+_LARGEST_EXPANDED = 1 << 21
+_LONGEST_SECTION = 256
 _DEEPEST = 20
 _LARGEST_WITH_COMMENTS = 1 << 16
 
@@ -50,7 +54,8 @@ def _parse_npmrc(text: str) -> Tree:
     section = ""
     for line in _lines(text):
         if line[0] == "[" and line[-1] == "]":
-            section = f"{line[1:-1]}."
+            if len(section := f"{line[1:-1]}.") > _LONGEST_SECTION:  # each key repeats it
+                raise ValueError("A section's name is too long.")
             continue
         key, assigns, value = (part.strip() for part in line.partition("="))
         key, value = section + _unquoted(key), _unquoted(value) if assigns else "true"
@@ -95,6 +100,8 @@ def _render_go(tree: Tree) -> str:
 def _parse_ini(text: str) -> Tree:
     import configparser
 
+    if re.search(r"(?<![^\S\n])[^\S\n]{256}", text):  # the parser takes time in their square
+        raise ValueError("It has too many blanks in a row.")
     parser = configparser.RawConfigParser(strict=False, default_section="\0")
     try:
         # Mercurial's directives, such as `%include FILE`, become keys that no allowlist has.
@@ -114,12 +121,6 @@ def _render_ini(tree: Tree) -> str:
     return "".join(lines)
 
 
-def _parse_toml(text: str) -> Tree:
-    import tomllib
-
-    return tomllib.loads(text)
-
-
 def _render_toml(tree: Tree) -> str:
     import tomli_w
 
@@ -130,13 +131,22 @@ def _parse_yaml(text: str) -> Tree:
     import yaml  # type: ignore[import-untyped, unused-ignore]
 
     # Each alias can double the size, and deep nesting overflows the stack of the loader in C.
-    aliases = depth = 0
+    aliases, size = 0, 0
+    starts: list[tuple[str | None, int]] = []  # each open collection's anchor, and the size before
+    sizes: dict[str | None, int] = {}
     try:
         for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
-            aliases += isinstance(event, yaml.AliasEvent)
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            if aliases > _MOST_ALIASES or depth > _DEEPEST:
+            if isinstance(event, yaml.AliasEvent):  # one inside its own anchor has no end
+                aliases, size = aliases + 1, size + sizes.get(event.anchor, _LARGEST_EXPANDED)
+            elif isinstance(event, yaml.ScalarEvent):
+                sizes[event.anchor] = 1 + len(event.value)
+                size += sizes[event.anchor]
+            elif isinstance(event, yaml.CollectionStartEvent):
+                starts.append((event.anchor, size))
+            elif isinstance(event, yaml.CollectionEndEvent):
+                anchor, before = starts.pop()
+                sizes[anchor] = (size := size + 1) - before
+            if aliases > _MOST_ALIASES or len(starts) > _DEEPEST or size > _LARGEST_EXPANDED:
                 raise ValueError
         return msgspec.yaml.decode(text, type=Tree | None) or {}
     except (yaml.YAMLError, LookupError, AttributeError) as error:  # a wrong tag gives the last two
@@ -156,6 +166,8 @@ def _parse_xml(text: str) -> Tree:
             children.setdefault(child.tag.rpartition("}")[2], []).append(convert(child))
         return children or (element.text or "").strip()
 
+    if "<!ENTITY" in text:
+        raise ValueError("Each entity can multiply its size.")
     try:
         tree = convert(ElementTree.fromstring(text))
     except ElementTree.ParseError as error:
@@ -207,7 +219,7 @@ NPMRC = Format(_parse_npmrc, _render_npmrc)
 YARNRC = Format(_parse_yarnrc, _render_yarnrc)
 GO_ENV = Format(_parse_go, _render_go)
 INI = Format(_parse_ini, _render_ini)
-TOML = Format(_parse_toml, _render_toml)
+TOML = Format(bounded_toml.loads, _render_toml)
 YAML = Format(_parse_yaml, _render_yaml)
 JSON = Format(_parse_json, _render_json)
 JSONC = Format(_parse_jsonc, _render_json)
