@@ -243,11 +243,14 @@ class Policy(Struct, frozen=True, kw_only=True, dict=True):
     def version(self) -> str:
         """A digest of every field, to which grants and cache folders are tied.
 
-        Variables count by name alone, so that the digest reveals nothing about a secret.
+        Variables count by name alone, so that the digest reveals nothing about a secret. Where a
+        temporary workspace lies does not count, so that equal sessions have equal versions.
         """
         names = tuple((name, "") for name, _ in self.env)
-        plain = msgspec.structs.replace(self, env=names, parent=None)
+        plain = msgspec.structs.replace(self, env=names, parent=None, seen_at=())
         text = ascii((msgspec.to_builtins(plain), self.parent and self.parent.version))
+        if self.is_temporary:
+            text = text.replace(self.anchor, "")
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     @functools.cached_property

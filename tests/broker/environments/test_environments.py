@@ -331,6 +331,14 @@ async def test_a_protected_file_that_appears_after_a_fork_is_hidden(scratch, lay
             assert (await session.run("cat sub/a.pem")).status == "blocked"
 
 
+async def test_equal_sessions_and_their_forks_have_one_policy_version():
+    opened = functools.partial(stockade.open_session, temporary=True, workdir="/testbed")
+    async with opened(deny=["a"]) as first, opened(deny=["a"]) as second, first.fork() as fork:
+        assert first.policy_version == second.policy_version == fork.policy_version
+        await second.set_policy(deny=["b"])
+        assert first.policy_version != second.policy_version
+
+
 async def test_only_a_temporary_session_is_forked(scratch):
     async with stockade.open_session(scratch.workspace) as session:
         with pytest.raises(stockade.PolicyError, match="temporary=True"):
