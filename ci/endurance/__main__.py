@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -13,19 +14,40 @@ import trio
 from benchmarks.harness import move_home
 
 import stockade
-from endurance import holdings
+from endurance import holdings, web
 from endurance.load import STOCKADE, Load
+from endurance.person import Person
 
-BACKENDS = [*["linux"] * 4, *["linux-landlock"] * 3, "docker"]
+# Each session's backend, and what it has of: rules, history, a person, and forks.
+SESSIONS = [
+    ("linux", ""),
+    ("linux", "rules history person"),
+    ("linux", "forks"),
+    ("linux", "forks image"),
+    ("linux-landlock", "rules person"),
+    ("linux-landlock", "history"),
+    ("linux-landlock", "forks"),
+    ("docker", "rules history person"),
+]
 _GROWTH = 1.1  # the most that counts as flat, from the first quarter's end to the last's
 
 
 async def approve(request: stockade.Request) -> bool:
-    return True
+    return request.capability == "read"
 
 
-async def soak(scratch: Path, total: int) -> tuple[list[Load], list[int]]:
-    numbers, loads, memory = iter(range(total)), [], []
+def busybox_root(root: Path) -> Path:
+    (root / "bin").mkdir(parents=True)
+    shutil.copy("/bin/busybox", root / "bin/sh")
+    (root / "bin/sleep").symlink_to("sh")
+    return root
+
+
+async def soak(
+    scratch: Path, total: int, server: web.Server
+) -> tuple[list[Load], list[int], list[tuple[int, bool]]]:
+    """Return the loads, the memory at each quarter, and each person's commits and verdict."""
+    numbers, loads, memory, people = iter(range(total)), [], [], []
 
     async def work(load: Load) -> None:
         for number in numbers:
@@ -34,21 +56,34 @@ async def soak(scratch: Path, total: int) -> tuple[list[Load], list[int]]:
                 gc.collect()
                 memory.append(psutil.Process().memory_info().rss >> 20)
 
-    async def one_session(seed: int, backend: str) -> None:
+    async def one_session(seed: int, backend: str, has: str) -> None:
         (workspace := scratch / f"workspace{seed}").mkdir()
         (workspace / ".env").write_text("secret")
+        options = {"history": "history" in has, **(server.settings() if "rules" in has else {})}
+        options |= {"temporary": True} if "forks" in has else {"workspace": workspace}
+        if "image" in has:
+            options |= {"image": busybox_root(scratch / "image"), "root": True}
+        person = Person(workspace)
         async with (
-            stockade.open_session(workspace, backend=backend, reviewer=approve) as session,
-            trio.open_nursery() as workers,
+            stockade.open_session(backend=backend, reviewer=approve, **options) as session,
+            trio.open_nursery() as at_the_desk,
         ):
-            loads.append(load := Load(session, backend, seed))
-            for _ in range(2):
-                workers.start_soon(work, load)
+            if "person" in has:
+                at_the_desk.start_soon(person.work)
+            loads.append(load := Load(session, backend, seed, server.port * ("rules" in has)))
+            async with trio.open_nursery() as workers:
+                for _ in range(2):
+                    workers.start_soon(work, load)
+            at_the_desk.cancel_scope.cancel()
+            if load.is_temporary:
+                shutil.copy(f"{session.workspace}/ledger", workspace)
+        if "person" in has:
+            people.append((person.commits, await person.has_lost_nothing()))
 
     async with trio.open_nursery() as sessions:
-        for seed, backend in enumerate(BACKENDS):
-            sessions.start_soon(one_session, seed, backend)
-    return loads, memory
+        for seed, (backend, has) in enumerate(SESSIONS):
+            sessions.start_soon(one_session, seed, backend, has)
+    return loads, memory, people
 
 
 def main(total: int = 20_000) -> int:
@@ -56,7 +91,8 @@ def main(total: int = 20_000) -> int:
     with tempfile.TemporaryDirectory(prefix="stockade-soak.", dir="/var/tmp") as folder:
         move_home(Path(folder, "home"))
         before = holdings.count()
-        loads, memory = trio.run(soak, Path(folder), total)
+        with web.serving(Path(folder)) as server:
+            loads, memory, people = trio.run(soak, Path(folder), total, server)
         for _ in range(60):  # Trio keeps an idle thread for ten seconds
             if (after := holdings.count()) == before:
                 break
@@ -77,6 +113,8 @@ def main(total: int = 20_000) -> int:
         f"MiB of memory at each quarter: {memory}": memory[-1] <= _GROWTH * memory[0],
         f"none of {len(ran)} commands ran twice": max(ran.values()) == 1,
         f"all {len(done)} that succeeded had run": len(done) > total // 3 and done <= ran.keys(),
+        f"only downloads reached the server: {server.methods}": server.methods == {"GET"},
+        f"people lost nothing, over {sum(n for n, _ in people)} commits": all(k for _, k in people),
         "the audit log verifies": is_verified,
     }
     for claim, holds in verdicts.items():

@@ -18,8 +18,11 @@ STOCKADE = str(Path(sys.executable).with_name("stockade"))
 
 
 class Load:
-    def __init__(self, session: stockade.Session, backend: str, seed: int) -> None:
+    def __init__(self, session: stockade.Session, backend: str, seed: int, port: int) -> None:
+        """`port` is the web server's, or 0 if the session has no rules for it."""
+        self._url = port and f"https://ok.test:{port}/"
         self._session, self._backend, self._random = session, backend, random.Random(seed)
+        self.is_temporary = "/files/" in session.workspace
         self._shell: stockade.Shell | None = None
         self.outcomes: collections.Counter[str] = collections.Counter()
         self.done: set[int] = set()
@@ -31,11 +34,14 @@ class Load:
             self._use_files: 400,
             self._run_line: 80,
             self._run_job: 40,
-            self._run_widened: 10,
-            self._read_hidden: 14,
+            self._run_widened: 10 * (not self.is_temporary),
+            self._read_hidden: 14 * (not self.is_temporary),
+            self._request: 30 * bool(self._url),
+            self._undo: 20 * self._session.has_history,
+            self._fork: 20 * self.is_temporary,
             self._change_policy: 2,
             self._kill_launcher: 2,
-            self._kill_broker: 2,
+            self._kill_broker: 2 * (not self.is_temporary),
         }
         (action,) = self._random.choices(list(weights), list(weights.values()))
         patience = self._random.expovariate(300) if self._random.random() < 0.1 else 120
@@ -60,6 +66,25 @@ class Load:
         result = await self._session.run("cat .env")
         assert "secret" not in result.stdout, "a hidden file was read"
         return result
+
+    async def _request(self, line: str) -> stockade.Result:
+        upload = self._random.choice(["", "", "-d x"])
+        return await self._session.run(f"{line}; curl -fsS -o /dev/null {upload} {self._url}")
+
+    async def _undo(self, _: str) -> stockade.Result | str:
+        name = f"files/undone-{self._random.getrandbits(32)}"
+        if not (made := await self._session.perform(stockade.Write(name, "x"))).change_id:
+            return "nothing to undo"
+        result = await self._session.undo(made.change_id, [name])
+        assert not (result.ok and os.path.exists(f"{self._session.workspace}/{name}")), result
+        return f"undo: {result.status}"
+
+    async def _fork(self, _: str) -> str:
+        """The fork empties its ledger, so sharing the origin's would show at the end."""
+        async with self._session.fork() as fork:
+            result = await fork.run(": >ledger; echo x >only-in-a-fork")
+        assert not os.path.exists(f"{self._session.workspace}/only-in-a-fork")
+        return f"fork: {result.status}"
 
     async def _use_files(self, line: str) -> stockade.Result:
         path = f"files/{self._random.randrange(8)}"
