@@ -62,7 +62,8 @@ def test_a_command_runs(project, block):
     if "import" not in block:
         Path("dev.toml").write_text("version = 1\n[profiles.dev]\n")
     commands = (line.partition("#")[0] for line in block.splitlines())
-    lines = [c for c in commands if c.startswith("stockade ") and not re.search(r"[A-Z]{3}|\[", c)]
+    placeholder = r"\b(?!POST\b)[A-Z]{3}|\["
+    lines = [c for c in commands if c.startswith("stockade ") and not re.search(placeholder, c)]
     # The first would not end, and the second needs an agent.
     for line in (line for line in lines if not re.search("--socket|^stockade agent", line)):
         # tests/escapes/test_selftest.py runs the races at their full length.
