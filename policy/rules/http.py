@@ -125,10 +125,13 @@ def _matcher(glob: str, reading: Reading) -> Callable[[str], object]:
     return matcher
 
 
-def _fixed_text(glob: str, reading: Reading) -> str:
-    """Return text that every match holds. It spares most paths the matcher, and its making."""
-    pieces: list[str] = re.split(_WILDCARD, glob)[::2]
-    return max((reading(piece).rstrip("/") for piece in pieces), key=len)
+def _fixed_text(glob: str, reading: Reading) -> tuple[str, str]:
+    """Return text that every match starts with, and text that it holds.
+
+    They spare most paths the matcher, and its making.
+    """
+    pieces = [reading(piece).rstrip("/") for piece in re.split(_WILDCARD, glob)[::2]]
+    return pieces[0], max(pieces[1:], key=len, default="")
 
 
 class HttpRules:
@@ -165,7 +168,8 @@ class HttpRules:
             return [
                 rule
                 for rule in rules
-                if fixed[rule.path] in text
+                if text.startswith(fixed[rule.path][0])
+                and fixed[rule.path][1] in text
                 and rule.covers_method(method)
                 and (rule.path == "/**" or _matcher(rule.path, reading)(text))
             ]
