@@ -8,6 +8,7 @@ To add a backend, register its class under the `stockade.backends` entry-point g
 """
 
 import contextlib
+import functools
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
@@ -343,6 +344,9 @@ def lacking(backend: Backend, confinement: Confinement) -> Mapping[Protection, s
     return {**unknown, **backend.lacks(confinement)}
 
 
+_fields_of = functools.cache(fields)  # it evaluates every annotation
+
+
 def unknown_fields(backend: Backend | type[Backend], confinement: Confinement) -> list[str]:
     """Return the fields that the Confinement uses and the backend has not declared in `enforces`.
 
@@ -352,6 +356,6 @@ def unknown_fields(backend: Backend | type[Backend], confinement: Confinement) -
     known = _BASE_FIELDS.union(_OPTIONAL_FIELDS, getattr(backend, "enforces", ()))
     return [
         field.name
-        for field in fields(confinement)
+        for field in _fields_of(type(confinement))
         if field.name not in known and getattr(confinement, field.name) != field.default
     ]

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import msgspec
 
+from stockade.broker import piecewise
 from stockade.policy import paths
 from stockade.policy.actions import ACTIONS, Action, External, Replacement, Run
 from stockade.policy.needs import (
@@ -112,7 +113,7 @@ def data(field: str, value: object) -> bytes:
     if not isinstance(value, str):
         raise Invalid(field, f"must be text or bytes, not {type(value).__name__}")
     try:
-        return value.encode(errors="surrogateescape")
+        return piecewise.encode(value, "surrogateescape")
     except UnicodeError:
         raise Invalid(field, "is not valid Unicode") from None
 

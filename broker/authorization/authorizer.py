@@ -34,6 +34,7 @@ from stockade.policy.profiles import Effect
 
 _LIFETIMES = {Scope.ONCE: 3600.0, Scope.SESSION: 24 * 3600.0, Scope.ALWAYS: math.inf}
 _AFTER_A_TIMEOUT = 60.0  # seconds until a question that nobody answered may be put again
+_NEEDS_IN_A_TURN = 200
 _MAX_ROUNDS = 8
 _DENIAL_KINDS = {
     Capability.READ: DenialKind.READ,
@@ -145,7 +146,11 @@ class Authorizer:
         """
         ticket = record.ticket
         for _ in range(len(needs) + _MAX_ROUNDS):
-            decisions = [(need, self.decide(need, ticket)) for need in needs]
+            decisions = []
+            for need in needs:
+                decisions.append((need, self.decide(need, ticket)))
+                if not len(decisions) % _NEEDS_IN_A_TURN:  # `confirm` sees what changes meanwhile
+                    await trio.lowlevel.checkpoint()
             if all(decision.effect is Effect.ALLOW for _, decision in decisions):
                 for need, decision in decisions:
                     self._record_decision(ticket, need, decision)

@@ -52,6 +52,22 @@ def _dispatch(arguments: list[str]) -> int:
         options, argv = connect.parse(arguments[1:])
         if "--connect" in options and options.keys().isdisjoint(("-h", "--help")):
             return connect.run(options, argv)
+    if arguments[:1] in (["run"], ["agent"]):
+        from stockade.backends import head_start
+
+        with head_start.for_backend(_likely_backend(arguments)):
+            return _parse_and_run(arguments)
+    return _parse_and_run(arguments)
+
+
+def _likely_backend(arguments: list[str]) -> str:
+    """Guess the backend before the parser is loaded. A wrong guess only costs a little time."""
+    flags = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    words = [*(part for word in flags for part in word.split("=", 1)), "--backend", "auto"]
+    return words[words.index("--backend") + 1]
+
+
+def _parse_and_run(arguments: list[str]) -> int:
     from stockade.broker.cli.group import dispatch
 
     return dispatch(arguments)

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import msgspec
 
-from stockade.broker import validation
+from stockade.broker import piecewise, validation
 from stockade.broker.files import globs
 from stockade.broker.files.reading import MAX_FILE_BYTES
 from stockade.broker.validation import Invalid
@@ -16,6 +16,13 @@ A = TypeVar("A", bound=FileAction)
 
 _PATHS = ("path", "source", "destination")
 _RAW = ("content", "data", "old", "new", "edits")  # which need not be Unicode
+
+
+def is_bulky(action: FileAction) -> bool:
+    """Return whether the action may have so much text that it must be checked in a thread."""
+    texts = (getattr(action, name, None) for name in ("content", "old", "new"))
+    is_long = any(isinstance(text, str) and len(text) > piecewise.PIECE for text in texts)
+    return is_long or bool(getattr(action, "edits", None))
 
 
 def checked(action: A) -> A:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from stockade.broker import piecewise
 from stockade.policy.escaping import printable
 
 _CONTEXT = 3
@@ -67,7 +68,7 @@ def unified(before: bytes, after: bytes, name: str) -> str:
         text[start : min(len(text) - tail, start + 4 * _MAX_BYTES)] for text in (before, after)
     ]
     old, new = (io.BytesIO(part).readlines(4 * _MAX_BYTES)[:_MAX_LINES] for part in parts)
-    body = b"".join(hunks(old, new, before.count(b"\n", 0, start)))
+    body = b"".join(hunks(old, new, piecewise.count_lines(before, 0, start)))
     label = printable(name.lstrip("/"))
     text = f"--- a/{label}\n+++ b/{label}\n{body[:_MAX_BYTES].decode(errors='replace')}"
     compared = sum(map(len, old + new)) + 2 * (start + tail)

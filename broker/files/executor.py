@@ -24,7 +24,7 @@ from stockade.broker.files import (
     unlisted,
     writing,
 )
-from stockade.broker.files.arguments import checked
+from stockade.broker.files.arguments import checked, is_bulky
 from stockade.broker.files.arrival import Arrival, holds_protected_names
 from stockade.broker.files.atomic_write import Drafts
 from stockade.broker.files.failure import Failure
@@ -80,7 +80,9 @@ class Files:
     async def prepare(self, action: FileAction) -> Operation:
         """Validate a file action, and return its Operation."""
         await self.guard.current()
-        action = checked(action)
+        action = (
+            await trio.to_thread.run_sync(checked, action) if is_bulky(action) else checked(action)
+        )
         return _FileOperation(self, action, await self.plan(action))
 
     async def plan(self, action: FileAction) -> _Plan:

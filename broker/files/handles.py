@@ -1,6 +1,8 @@
 """Opens entries by a folder's descriptor and one name, and never follows a link."""
 
 import errno
+import heapq
+import itertools
 import os
 import stat
 from contextlib import AbstractContextManager
@@ -10,6 +12,7 @@ from stockade.broker.files.failure import Failure
 from stockade.broker.storage.folders import closing
 
 _LISTING = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_RUN = 4096
 
 
 def open_folder(folder: int, name: str) -> AbstractContextManager[int]:
@@ -66,4 +69,11 @@ def read_all(file: BinaryIO, status: os.stat_result, limit: int) -> bytes:
 def entries(folder: int) -> list[os.DirEntry[str]]:
     """Return a folder's entries, sorted by the bytes of their names."""
     with os.scandir(folder) as found:
-        return sorted(found, key=lambda entry: os.fsencode(entry.name))
+        runs = []
+        while run := list(itertools.islice(found, _RUN)):  # one sort of all would hold the GIL
+            runs.append(sorted(run, key=_name_of))
+    return runs[0] if len(runs) == 1 else list(heapq.merge(*runs, key=_name_of))
+
+
+def _name_of(entry: os.DirEntry[str]) -> bytes:
+    return os.fsencode(entry.name)

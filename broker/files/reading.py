@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 import trio
 
+from stockade.broker import piecewise
 from stockade.broker.commands.capture import decode
 from stockade.broker.files import globs, handles
 from stockade.broker.files.failure import Failure
@@ -74,12 +75,13 @@ def _page(source: BinaryIO, action: Read, result: Result) -> int:
     """Put the requested lines into `result`, and return how many there are."""
     _skip_lines(source, action.offset)
     room = _MAX_PAGE_BYTES if action.limit else _PAGE_BYTES
-    lines: list[bytes] = []
-    while len(lines) < (action.limit or _PAGE_LINES) and (line := source.readline(room + 1)):
-        if len(line) > room and lines:
+    page, count = io.BytesIO(), 0
+    while count < (action.limit or _PAGE_LINES) and (line := source.readline(room + 1)):
+        if len(line) > room and count:
             source.seek(-len(line), io.SEEK_CUR)
             break
-        lines.append(line)
+        page.write(line)
+        count += 1
         if len(line) > room and not line.endswith(b"\n"):
             start = source.tell()
             try:
@@ -90,10 +92,13 @@ def _page(source: BinaryIO, action: Read, result: Result) -> int:
             result.notices.append(f"Line {action.offset + 1} was cut after {len(line)} bytes.")
         if (room := room - len(line)) <= 0:
             break
-    result.content, result.lossy = decode(b"".join(lines))
+    try:
+        result.content = piecewise.decode(page.getvalue())
+    except UnicodeError:
+        result.content, result.lossy = decode(page.getvalue())
     if result.lossy:
         result.notices.append("Bytes that are not UTF-8 are shown as U+FFFD. An edit keeps them.")
-    return len(lines)
+    return count
 
 
 def _skip_lines(source: BinaryIO, count: int) -> None:

@@ -4,6 +4,7 @@ import io
 
 import trio
 
+from stockade.broker import piecewise
 from stockade.broker.files.failure import Failure
 from stockade.broker.files.reading import MAX_FILE_BYTES
 from stockade.policy.actions import Replacement
@@ -19,7 +20,7 @@ def apply(content: bytes, replacement: Replacement, label: str) -> bytes:
     """
     old, new = (t.encode(errors="surrogateescape") for t in (replacement.old, replacement.new))
     is_exact = b"\r" in old
-    plain = content if is_exact or b"\r" not in content else content.replace(b"\r\n", b"\n")
+    plain = content if is_exact else piecewise.with_lf(content)
     if (found := plain.find(old)) < 0:
         raise Failure("no_match", f"has 0 matches of {label}; {_advice(plain, old)}")
     if not replacement.replace_all and plain.find(old, found + 1) >= 0:
@@ -28,7 +29,8 @@ def apply(content: bytes, replacement: Replacement, label: str) -> bytes:
     def advance(at: int, count: int) -> int:
         """Return the offset in `content` that lies `count` bytes of `plain` beyond `at`."""
         while count and plain is not content:
-            at, count = at + count, content.count(b"\r\n", at, at + count + 1)
+            step = min(count, piecewise.PIECE)
+            at, count = at + step, count - step + content.count(b"\r\n", at, at + step + 1)
         return at + count
 
     with_lf = new.replace(b"\r\n", b"\n")
@@ -40,12 +42,13 @@ def apply(content: bytes, replacement: Replacement, label: str) -> bytes:
         if not is_exact and line_end < min(start, last_end):
             line_end = content.find(b"\n", min(start, last_end))
             new = with_crlf if content[line_end - 1 : line_end] == b"\r" else with_lf
-        output.writelines((content[done:start], new))
+        output.writelines(piecewise.pieces(content, done, start))
+        output.write(new)
         done, plain_done = advance(start, len(old)), found + len(old)
         if output.tell() + len(content) - done > 2 * MAX_FILE_BYTES:
             raise Failure("too_large", f"would grow beyond {2 * MAX_FILE_BYTES >> 20} MiB")
         found = plain.find(old, plain_done)
-    output.write(memoryview(content)[done:])
+    output.writelines(piecewise.pieces(content, done))
     return output.getvalue()
 
 
@@ -53,7 +56,7 @@ def _ambiguous(plain: bytes, old: bytes, label: str) -> Failure:
     """Return the Failure that says on which lines `old` matches."""
     lines, line, at = list[int](), 1, -1
     while len(lines) < _LISTED and (found := plain.find(old, at + 1)) >= 0:
-        lines.append(line := line + plain.count(b"\n", max(at, 0), found))
+        lines.append(line := line + piecewise.count_lines(plain, max(at, 0), found))
         at = found
     count = max(plain.count(old), len(lines))  # `count` leaves out those that overlap
     where = ", ".join(map(str, lines)) + " and on" * (count > len(lines))
@@ -74,5 +77,5 @@ def _advice(content: bytes, old: bytes) -> str:
         return "its lines end with a carriage return alone, so write that in `old`"
     if not line or (at := content.find(line)) < 0:
         return "read the file again"
-    number = content.count(b"\n", 0, at) + 1
+    number = piecewise.count_lines(content, 0, at) + 1
     return f"its first line is at line {number}, so check the spacing and the lines after it"

@@ -6,6 +6,7 @@ import re
 from collections.abc import Awaitable, Callable
 
 import msgspec
+import trio
 from msgspec import Struct
 
 from stockade.broker.events import Sink, Stream
@@ -23,6 +24,7 @@ Start = Callable[[list[str], str, Sink], Awaitable[Result]]
 
 # ripgrep lists every match within a line, and its output is parsed on the Trio loop.
 _MAX_MESSAGE_BYTES = 1 << 20
+_MESSAGES_IN_A_TURN = 100
 _OPTIONS = (
     *("--json", "--no-config", "--no-messages", "--crlf", "--hidden", "--glob=!.git"),
     *("--no-require-git", "--no-ignore-global", "--no-ignore-dot", "--no-ignore-exclude"),
@@ -94,8 +96,7 @@ async def search(
             return ran if ran.status in ("timeout", "cancelled") else None
         if not collector.is_full:
             break
-    files = sorted(collector.files.items(), key=lambda item: item[0].split(b"/"))
-    return searching.as_result([match for _, found in files for match in found], action.limit)
+    return await trio.to_thread.run_sync(collector.result)
 
 
 class _Collector:
@@ -113,7 +114,7 @@ class _Collector:
         self.files: dict[bytes, list[Match]] = {}
         self.is_full = self.is_complete = False
 
-    def take(self, stream: Stream, data: bytes) -> None:
+    async def take(self, stream: Stream, data: bytes) -> None:
         """Take a piece of output. Raising BrokenPipeError closes the pipe, which stops ripgrep."""
         if stream == "stdout" and not self.is_full:
             if len(self._pending) > _MAX_MESSAGE_BYTES:
@@ -121,8 +122,14 @@ class _Collector:
             self._pending += data
             if b"\n" in data:
                 *lines, self._pending = self._pending.split(b"\n")
-                for line in lines:
+                for number, line in enumerate(lines, 1):
                     self._see(_decode(line))
+                    if not number % _MESSAGES_IN_A_TURN:
+                        await trio.lowlevel.checkpoint()
+
+    def result(self) -> Result:
+        files = sorted(self.files.items(), key=lambda item: item[0].split(b"/"))
+        return searching.as_result([m for _, found in files for m in found], self._action.limit)
 
     def _see(self, message: _Message) -> None:
         data = message.data

@@ -11,6 +11,7 @@ from typing import Any
 
 import trio
 
+from stockade.broker import piecewise
 from stockade.broker.files import globs, handles
 from stockade.broker.files.excerpts import Span, excerpt, is_partial
 from stockade.broker.files.failure import Failure
@@ -132,7 +133,7 @@ def search(view: View, top: Location, action: Search, pattern: Any, granted: Wid
                     raise
 
     def in_file(place: Location, folder: int, name: str) -> list[Match]:
-        content = _content(view, place, folder, name, granted).replace(b"\r\n", b"\n")
+        content = piecewise.with_lf(_content(view, place, folder, name, granted))
         if not content or not (is_anchored or pattern.search(content)):
             return []
         lines: dict[int, bytes] = {}
@@ -140,6 +141,8 @@ def search(view: View, top: Location, action: Search, pattern: Any, granted: Wid
         for number, line in enumerate(io.BytesIO(content), 1):
             trio.from_thread.check_cancelled()
             lines[number] = line
+            if number - action.context - 1 > next(reversed(hits), -action.context) + action.context:
+                lines.pop(number - action.context - 1, None)  # it is no match's context
             if len(hits) <= action.limit and (found := pattern.search(line.removesuffix(b"\n"))):
                 hits[number] = found.span()
             elif len(hits) > action.limit and number > next(reversed(hits)) + action.context:

@@ -27,6 +27,7 @@ from stockade.broker.audit import approved_writes
 from stockade.broker.events import Events
 from stockade.broker.guard.inotify import WatchedDisk
 from stockade.broker.guard.writer import Writer
+from stockade.broker.storage.home import record
 from stockade.broker.storage.janitor import Janitor
 from stockade.policy.model import Policy
 from stockade.policy.scan import scanner
@@ -238,9 +239,11 @@ class Guard:
             self._disk.begin_survey()
             claimed = (p for w in self._writers for p in w.dotenvs if w.may_have_written(p))
             written: set[FileState | str] = {*self._written, *claimed}
-            return await trio.to_thread.run_sync(
-                lambda: scanner.scan(policy, self._host, self._disk, written=written, before=known)
-            )
+            return await trio.to_thread.run_sync(scan_in_thread, written)
+
+        def scan_in_thread(written: set[FileState | str]) -> Survey:
+            with self._disk.with_index(policy.anchor, record.folder_for(self._host.cache, policy)):
+                return scanner.scan(policy, self._host, self._disk, written=written, before=known)
 
         for _ in range(_MAX_SCANS - 1):
             with contextlib.suppress(OSError):

@@ -1,12 +1,10 @@
 """JSON-RPC 2.0, one message a line: framing, concurrent requests, cancellation and errors."""
 
 import contextlib
-import json
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from typing import Any
 
-import msgspec
 import trio
 
 from stockade.broker.rpc import encoding
@@ -44,7 +42,7 @@ async def _lines(receive: Receive) -> AsyncGenerator[bytes | None, None]:
                     pending.clear()
                     yield None
             if is_end:
-                if pending.strip():
+                if pending and not pending.isspace():
                     yield bytes(pending)
                 pending, is_skipping = bytearray(), False
     if pending.strip():
@@ -87,7 +85,7 @@ class Connection:
     ) -> None:
         identity = None
         try:
-            message = _decode(line)
+            message = await _decode(line)
             if type(message.get("id")) in (str, int):
                 identity = message["id"]
             name, params = _method_of(message, identity), message.get("params", {})
@@ -139,16 +137,16 @@ class Connection:
         await self._write({"method": method, "params": params})
 
     async def _write(self, message: dict[str, object]) -> None:
-        line = await encoding.line_of({"jsonrpc": "2.0", **msgspec.to_builtins(message)})
+        line = await encoding.line_of({"jsonrpc": "2.0", **message})
         with contextlib.suppress(trio.ClosedResourceError):
             await self._outbox.send(bytes(line))
 
 
-def _decode(line: bytes | None) -> dict[str, Any]:
+async def _decode(line: bytes | None) -> dict[str, Any]:
     if line is None:
         raise Failure(INVALID_REQUEST, f"The line is longer than {MAX_LINE} bytes.")
     try:
-        message = json.loads(line.decode("utf-8-sig"))
+        message = await encoding.value_of(line)
     except (ValueError, RecursionError) as error:
         raise Failure(PARSE_ERROR, f"The line is not JSON: {error}.") from None
     if not isinstance(message, dict):

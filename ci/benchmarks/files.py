@@ -94,7 +94,7 @@ async def file_stalls(bench: Bench) -> list[Row]:
                 require_ok(await session.perform(action))
                 await trio.sleep(0.005)
                 nursery.cancel_scope.cancel()
-            rows.append(Row(type(action).__name__, max(gaps) * 1000, "ms", target=50))
+            rows.append(Row(type(action).__name__, max(gaps) * 1000, "ms", target=20))
     return rows
 
 

@@ -9,53 +9,18 @@ import os
 import select
 import signal
 import socket
-import struct
 import sys
 from collections.abc import Mapping
 
 import trio
 
-from stockade.backends import forks, interpreter
+from stockade.backends import forks
 from stockade.backends.interface import OtherSystem, Protection, Site, Unavailable
 from stockade.backends.launcher import syscalls
-from stockade.backends.launcher.host import cgroups, waking
-from stockade.backends.sharing import Shared
+from stockade.backends.launcher.host import cgroups, fork_servers, waking
 from stockade.policy.confinement import Confinement, Network
 
-_FORK_SERVER = "stockade.backends.launcher.fork_server:main"
 _EXIT_SECONDS = 10
-
-
-class _ForkServer:
-    """This is the broker's handle on a fork server. It starts one, without waiting for it."""
-
-    def __init__(self, main: str) -> None:
-        self._channel, theirs = forks.socketpair(socket.SOCK_SEQPACKET)
-        with theirs:
-            try:
-                argv = interpreter.command(_FORK_SERVER, main, theirs.fileno(), os.getpid())
-                self._process = interpreter.start(argv, (theirs.fileno(),))
-            except BaseException:
-                self._channel.close()
-                raise
-        self._channel.setblocking(False)
-
-    def request(self, cgroup: str, network: Network, channel: int, lifeline: int) -> None:
-        """Ask for a session process. Raises OSError if the server is dead, or has stalled."""
-        packet = b"%d%s" % (network is Network.PRIVATE, os.fsencode(cgroup))
-        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("2i", channel, lifeline))
-        self._channel.sendmsg([packet], [rights], socket.MSG_NOSIGNAL)
-
-    def wake(self) -> None:
-        self._process.send_signal(signal.SIGCONT)
-
-    def close(self) -> None:
-        self._channel.close()
-        self._process.kill()
-        self._process.wait()
-
-
-_servers = Shared[_ForkServer]()
 
 
 class SessionProcess:
@@ -108,19 +73,19 @@ class _ForkedProcess(SessionProcess):
             cause = f"the cgroup in {cgroups.VARIABLE} cannot be used ({error.strerror})"
             raise Unavailable(cause, "delegate memory and pids to it, or unset that") from None
         cgroup = f"{parent}/stockade-{os.urandom(6).hex()}" if parent else ""
-        key = main, interpreter.inheritance()
+        is_private = network is Network.PRIVATE
         ours, theirs = forks.socketpair(socket.SOCK_SEQPACKET)
         super().__init__(ours, cgroup)
         with theirs, contextlib.ExitStack() as undo:
             undo.callback(ours.close)
             for is_last in (False, True):
-                self._server = _servers.take(key, lambda: _ForkServer(main))
+                self._server = fork_servers.take(main)
                 try:
-                    self._server.request(cgroup, network, theirs.fileno(), site.lifeline)
+                    self._server.request(cgroup, is_private, theirs.fileno(), site.lifeline)
                     break
                 except OSError:
-                    _servers.retire(self._server)
-                    _servers.release(self._server)
+                    fork_servers.shared.retire(self._server)
+                    fork_servers.shared.release(self._server)
                     if is_last:
                         raise
             undo.pop_all()
@@ -139,7 +104,7 @@ class _ForkedProcess(SessionProcess):
 
     def close(self) -> None:
         super().close()
-        _servers.release(self._server)
+        fork_servers.shared.release(self._server)
 
     async def aclose(self) -> None:
         """Ask the process to exit, and kill it after ten seconds. This cannot be cancelled."""
@@ -152,9 +117,9 @@ class _ForkedProcess(SessionProcess):
             await waking.until_readable(self.channel if pidfd is None else pidfd, self.wake)
         try:
             with trio.CancelScope(shield=True):  # its last user may wait for the server's exit
-                await trio.to_thread.run_sync(_servers.release, self._server)
+                await trio.to_thread.run_sync(fork_servers.shared.release, self._server)
         except RuntimeError:  # no more threads
-            _servers.release(self._server)
+            fork_servers.shared.release(self._server)
 
     async def _open_pidfd(self) -> int | None:
         """Return a pidfd of the process, whose pid the fork server has sent on the channel."""

@@ -4,11 +4,13 @@ import hashlib
 import random
 import resource
 import threading
+import types
 
 import psutil
 import pytest
+import trio.testing
 
-from stockade.broker.network import exchange, gateway, relay
+from stockade.broker.network import exchange, gateway, proxy, relay
 from support.processes import HANG_LIMIT, eventually
 from support.web import curl
 from support.workload import assert_ok
@@ -184,6 +186,7 @@ async def test_a_download_that_the_client_abandons_ends_quietly(speak, server, s
     monkeypatch.setenv("KEY", "a secret that is long enough")
     upstream, judged = f"http://{server.address}", ruled.at("other.test")
     route = {"name": "api", "upstream": upstream, "secret_env": "KEY", "url_env": "API"}
+    route["effect"] = "allow"
     await speak(
         f"""
         import struct
@@ -221,3 +224,15 @@ async def test_plain_http_gets_via_and_early_hints(speak, server):
         assert b"a.css" not in rest(connection)
     """)
     assert [seen.headers["via"] for seen in server.seen] == ["1.1 stockade", "1.0 stockade"]
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+async def test_a_socks_login_fails_for_a_stranger(is_ours):
+    ours, theirs = trio.testing.memory_stream_pair()
+    unused = dict.fromkeys(proxy.ProxyConnection.__struct_fields__)
+    known = {"stream": ours, "link": types.SimpleNamespace(), "token": b"right"}
+    server = proxy.ProxyConnection(**unused | known | {"is_ours": lambda: is_ours})
+    await theirs.send_all(b"\5\1\2" + b"\1\1u\5wrong")
+    await theirs.send_eof()
+    await server.serve()
+    assert (await theirs.receive_some())[:4] == b"\5\2\1" + (b"\0" if is_ours else b"\1")
