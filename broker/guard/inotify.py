@@ -6,12 +6,12 @@ import errno
 import os
 import struct
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 import trio
 
-from stockade.broker.guard import subscriptions
+from stockade.broker.guard import folder_index, subscriptions
 from stockade.broker.guard.subscriptions import Alarm, Subscription
 from stockade.policy import paths
 from stockade.policy.scan.disk import Disk, Listing
@@ -35,7 +35,7 @@ _REMOTE = {0x6969, 0xFE534D42, 0xFF534D42, 0x01021997, 0x65735546, 0x00C36400}
 
 def open_for(workspace: str) -> Subscription | None:
     """Return a new subscription, or None if there is none that would hear of every change."""
-    if sys.platform == "linux" and not _is_remote(workspace):
+    if sys.platform == "linux" and _file_system(workspace) not in _REMOTE:
         with contextlib.suppress(OSError, RuntimeError):
             return Subscription()
     return None
@@ -58,6 +58,7 @@ class WatchedDisk(Disk):
         self.needs_polling = self._inotify is None
         self._stale = True
         self._listings: dict[str, Listing] = {}
+        self._index: folder_index.FolderIndex | None = None
         self._searched: dict[int, str] = {}
         self._wanted: Callable[[str], bool] = bool
         self._names: dict[int, set[str]] = {}
@@ -79,6 +80,21 @@ class WatchedDisk(Disk):
         self._stale = False
         self._names, self._whole, self._watches = {}, set(), {}
         self._checks, self._asked, self._doubted = {}, {}, set()
+
+    @contextlib.contextmanager
+    def with_index(self, workspace: str, kept_in: str) -> Iterator[None]:
+        """Let a scan that starts afresh use the index in the folder `kept_in`. This blocks."""
+        if not (self.needs_polling or self._listings):
+            with contextlib.suppress(OSError):  # the scan says that the workspace is gone
+                if _file_system(workspace) in folder_index.FILE_SYSTEMS:
+                    file, device = f"{kept_in}/{folder_index.NAME}", os.stat(workspace).st_dev
+                    self._index = folder_index.FolderIndex(file, device)
+        try:
+            yield
+            if self._index:
+                self._index.save()
+        finally:
+            self._index = None
 
     def mark_stale(self) -> None:
         self._stale = True
@@ -214,13 +230,18 @@ class WatchedDisk(Disk):
         if (listing := self._listings.get(folder)) is None:
             self._wanted = wanted
             watch = self._watch(folder, _ENTRIES)  # first, so that nothing falls in between
-            listing = super().search(folder, wanted)
+            if self._index:
+                (subfolders, names), prefix = self._index.entries(folder), folder.rstrip("/") + "/"
+                listing = Listing(subfolders, [name for name in names if wanted(prefix + name)])
+            else:
+                listing = super().search(folder, wanted)
             if watch >= 0:
                 self._searched[watch], self._listings[folder] = folder, listing
         return listing
 
 
-def _is_remote(path: str) -> bool:
+def _file_system(path: str) -> int:
+    """Return the kernel's number for the kind of file system, or 0."""
     status = ctypes.create_string_buffer(256)
     subscriptions.libc.statfs(os.fsencode(path), status)
-    return struct.unpack_from("I", status)[0] in _REMOTE
+    return int(struct.unpack_from("I", status)[0])

@@ -87,7 +87,7 @@ class Homes:
             self._latest.remember(topic, notes)
 
     def _lasting(self, policy: Policy) -> str:
-        return f"{self.host.cache}/{record.WORKSPACES}/{record.name_for(policy)}"
+        return record.folder_for(self.host.cache, policy)
 
     def mend(self) -> None:
         """Start over if a cleaner has removed any of the folders, or a file that commands need."""

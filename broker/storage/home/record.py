@@ -4,6 +4,7 @@
     home/ cache/    what commands write
     stores/NAME/    what they write in place of a store on the host
     aside/          what they had written at a place where a granted path now appears
+    folders         the listings of a large workspace's folders, which the guard keeps
     claims/ID       one for each session that is using the folder, locked while that lasts
     overlays/ID/    the home and cache of a session whose plan conflicts with another's
 
@@ -60,6 +61,11 @@ def name_for(policy: Policy) -> str:
     scope = policy.version if is_read_only(policy) else ""
     scope += f"\0{policy.agent.name}" if policy.agent else ""
     return hashlib.sha256(os.fsencode(f"{policy.workspace}\0{scope}")).hexdigest()[:16]
+
+
+def folder_for(cache: str, policy: Policy) -> str:
+    """Return the path of that folder, given Stockade's cache folder."""
+    return f"{cache}/{WORKSPACES}/{name_for(policy)}"
 
 
 def is_read_only(policy: Policy) -> bool:
