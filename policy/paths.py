@@ -49,7 +49,9 @@ def holder(path: str, roots: Container[str]) -> str | None:
 
     A root does not count if one of the SHADOWED folders lies between it and the path.
     """
-    found = nearest(posixpath.dirname(path), roots) if path != "/" else None
+    found = nearest(path.rpartition("/")[0], roots) if path != "/" else None
+    if not path.startswith(SHADOWED):
+        return found
     return found if found and nearest(found, SHADOWED) == nearest(path, SHADOWED) else None
 
 
