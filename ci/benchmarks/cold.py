@@ -25,7 +25,7 @@ async def first_command(bench: Bench) -> list[Row]:
 
     return await compare(
         Contender("subprocess.run", bare(TRUE)),
-        Contender("open_session and run", open_and_run, target=60),
+        Contender("open_session and run", open_and_run, target=25),
         rounds=40,
     )
 
@@ -39,7 +39,7 @@ async def cli(bench: Bench) -> list[Row]:
     run_true = [script, "run", "--backend", bench.backend, "--", "true"]
     return await compare(
         Contender('python -c "import trio"', bare(import_trio, capture=True, cwd=workspace)),
-        Contender("stockade run -- true", bare(run_true, capture=True, cwd=workspace), target=1.5),
+        Contender("stockade run -- true", bare(run_true, capture=True, cwd=workspace), target=1.25),
         rounds=30,
     )
 
