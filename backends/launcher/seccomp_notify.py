@@ -1,7 +1,8 @@
 """Receives and answers the calls that a seccomp filter traps.
 
 A command waits while this runs, for each file that it writes. So buffers and the arguments of C
-calls are made once, and `ioctl` gets bytearrays, which it parses faster than bytes.
+calls are made once, and `ioctl` gets bytearrays, which it parses faster than bytes. Here and on the
+mediator's usual paths, `try` stands for `contextlib.suppress`, which costs three Python calls.
 """
 
 import contextlib
@@ -9,7 +10,6 @@ import ctypes
 import fcntl
 import os
 import struct
-from typing import NamedTuple
 
 from stockade.backends.launcher.syscalls import PAGE_SIZE, Handle, libc
 
@@ -21,15 +21,8 @@ _NOTICE = struct.Struct("QI4xi12x6Q")  # id, thread, call, arguments
 _ANSWER = struct.Struct("QqiI")
 _VECTOR = struct.Struct("QQ")
 _CONTINUE = 1
-
-
-class Notification(NamedTuple):
-    """A trapped call, whose thread waits until `identity` is answered."""
-
-    identity: int
-    thread: int
-    number: int
-    arguments: tuple[int, ...]
+_SHORT = 256  # enough for most paths, and for a thread's status as far as its umask
+_MAX_STATUS_FILES = 16
 
 
 def as_int(register: int) -> int:
@@ -40,6 +33,7 @@ def as_int(register: int) -> int:
 class Traps:
     def __init__(self, listener: int) -> None:
         self.listener = listener
+        self._status_files: dict[int, int] = {}
         self._buffer = ctypes.create_string_buffer(PAGE_SIZE)
         self._copied = memoryview(self._buffer)
         self._remote = ctypes.create_string_buffer(_VECTOR.size)
@@ -53,28 +47,30 @@ class Traps:
         with contextlib.suppress(OSError):
             fcntl.ioctl(listener, _SET_FLAGS, 1)  # hand the CPU straight over, since Linux 6.6
 
-    def receive(self) -> Notification | None:
-        """Return the next seccomp notification, or None if its thread has been interrupted."""
+    def receive(self) -> tuple[int, ...] | None:
+        """Return the next seccomp notification, or None if its thread has been interrupted.
+
+        It is the call's identity, its thread, its number, and then its six arguments.
+        """
         notice = bytearray(_NOTICE.size)
         try:
             fcntl.ioctl(self.listener, _RECEIVE, notice)
         except OSError:
             return None
-        fields = _NOTICE.unpack(notice)
-        return Notification(fields[0], fields[1], fields[2], fields[3:])
+        return _NOTICE.unpack(notice)
 
     def proceed(self, identity: int) -> None:
         """Let the kernel make the call. It reads the arguments again, so beware of TOCTOU races."""
-        self._send(identity, 0, 0, _CONTINUE)
+        self.finish(identity, 0, _CONTINUE)
 
-    def finish(self, identity: int, result: int) -> None:
+    def finish(self, identity: int, result: int, flags: int = 0) -> None:
         """Answer in the kernel's place. A negative result is an errno."""
-        self._send(identity, max(result, 0), min(result, 0), 0)
-
-    def _send(self, identity: int, value: int, error: int, flags: int) -> None:
-        with contextlib.suppress(OSError):  # the caller has been killed
-            answer = bytearray(_ANSWER.pack(identity, value, error, flags))
+        value, error = (0, result) if result < 0 else (result, 0)
+        answer = bytearray(_ANSWER.pack(identity, value, error, flags))
+        try:
             fcntl.ioctl(self.listener, _SEND, answer)
+        except OSError:  # the caller has been killed
+            return
 
     def give(self, identity: int, descriptor: int, flags: int, *, at: int = 0, ends: bool) -> int:
         """Copy a descriptor to the caller and return its number there. With `ends`, that answers
@@ -105,8 +101,26 @@ class Traps:
             return b""
 
     def read_text(self, thread: int, address: int) -> bytes | None:
-        for size in (256, PAGE_SIZE):
-            text, end, _ = self.read(thread, address, size).partition(b"\0")
-            if end:
-                return text
-        return None
+        """Return a string of the caller's, or None if it is not mapped or longer than a page."""
+        _VECTOR.pack_into(self._remote, 0, address, _SHORT)
+        count = self._copy(thread, *self._vectors)
+        if len(text := self._buffer.value) < count:
+            return text
+        text, end, _ = self.read(thread, address, PAGE_SIZE).partition(b"\0")
+        return text if end else None
+
+    def umask(self, thread: int) -> int:
+        """Return the thread's umask as it is now.
+
+        Its status file is kept open. That stays bound to the thread and not to its id, so it
+        cannot be read once the id has gone to another.
+        """
+        files = self._status_files
+        try:
+            status = os.pread(files[thread], _SHORT, 0)
+        except (KeyError, ProcessLookupError):
+            if thread in files or len(files) >= _MAX_STATUS_FILES:
+                os.close(files.pop(thread if thread in files else next(iter(files))))
+            files[thread] = os.open(b"/proc/%d/status" % thread, os.O_RDONLY)
+            status = os.pread(files[thread], _SHORT, 0)
+        return int(status.partition(b"\nUmask:\t")[2][:4], 8)

@@ -5,8 +5,10 @@ import errno
 import os
 
 from stockade.backends.call import Call
-from stockade.backends.launcher.seccomp_notify import Traps, as_int
+from stockade.backends.launcher.seccomp_notify import Traps
 from stockade.backends.launcher.syscalls import AT_FDCWD, PAGE_SIZE, Handle
+
+_CWD = AT_FDCWD & 0xFFFFFFFF
 
 
 def failure(number: int) -> OSError:
@@ -72,8 +74,9 @@ class Tracee:
         return text
 
     def read(self, address: int, size: int) -> bytes:
-        pages = range(0, size, PAGE_SIZE)
-        data = b"".join(self.traps.read(self.thread, address + at, size - at) for at in pages)
+        data = b""
+        for at in range(0, size, PAGE_SIZE):
+            data += self.traps.read(self.thread, address + at, size - at)
         if len(data) != size:
             raise failure(errno.EFAULT)
         return data
@@ -90,14 +93,16 @@ class Tracee:
 
     def take_umask(self) -> int:
         """Give this process the thread's umask, and return it."""
-        os.umask(umask := int(field(self.status(), b"Umask"), 8))
+        os.umask(umask := self.traps.umask(self.thread))
         return umask
 
     def handle(self, register: int) -> int:
         """Return an O_PATH handle on one of the thread's descriptors, or on its working folder."""
-        number = as_int(register)
-        place = b"cwd" if number == AT_FDCWD else b"fd/%d" % number
+        number = register & 0xFFFFFFFF
+        place = b"cwd" if number == _CWD else b"fd/%d" % number
         try:
-            return self.keep(os.open(b"/proc/%d/%s" % (self.thread, place), os.O_PATH))
+            handle = os.open(b"/proc/%d/%s" % (self.thread, place), os.O_PATH)
         except FileNotFoundError:
             raise failure(errno.EBADF) from None
+        self.handles.append(handle)
+        return handle

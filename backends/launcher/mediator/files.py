@@ -70,11 +70,10 @@ class FileMediator:
         """Receive one trapped call, and make it, refuse it or let it continue."""
         if (notice := self.traps.receive()) is None:
             return
-        identity, thread, number, arguments = notice
-        caller = Tracee(self.traps, identity, thread)
+        caller = Tracee(self.traps, notice[0], notice[1])
         try:
             with self._lock:
-                result = self._handle(caller, self._calls[number], arguments)
+                result = self._handle(caller, self._calls[notice[2]], notice[3:])
         except OSError as error:
             result = -(error.errno or errno.EIO)
         except (OverflowError, ValueError, struct.error):
@@ -118,7 +117,7 @@ class FileMediator:
 def _for_names(opener: Opener, namer: Namer) -> dict[str, Handler]:
     return {
         "open": lambda c, a: opener.open(c, CWD, *a[:3]),
-        "openat": lambda c, a: opener.open(c, *a[:4]),
+        "openat": lambda c, a: opener.open(c, a[0], a[1], a[2], a[3]),
         "openat2": lambda c, a: opener.open_with_limits(c, *a[:4]),
         "creat": lambda c, a: opener.open(
             c, CWD, a[0], os.O_CREAT | os.O_WRONLY | os.O_TRUNC, a[1]

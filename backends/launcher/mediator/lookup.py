@@ -32,6 +32,7 @@ class Lookup:
 
     def __init__(self, stand_ins: StandIns) -> None:
         self.stand_ins, self._redirected = stand_ins, stand_ins.of
+        self._stand_in_paths = tuple(stand_ins.sources)
         self._root = os.open(b"/", os.O_PATH)
         self.own = os.open(b"/proc/self/fd", os.O_PATH)
         """The folder in which a handle's number is a name for its very file."""
@@ -40,6 +41,11 @@ class Lookup:
     def path_of(self, handle: int) -> bytes:
         """Canonical. It starts with no slash for a pipe or the like."""
         return os.readlink(b"%d" % handle, dir_fd=self.own)
+
+    def path_in(self, folder: int, name: bytes) -> bytes:
+        """Return the canonical path of a name in a folder."""
+        path = os.readlink(b"%d" % folder, dir_fd=self.own)
+        return b"%s/%s" % (path.rstrip(b"/"), name.rstrip(b"/"))
 
     def is_the_mediators(self, path: bytes) -> bool:
         number = path.split(b"/", 3)[2] if path.startswith(b"/proc/") else b""
@@ -107,12 +113,11 @@ class Lookup:
         """The folder, and the last component with any slashes after it."""
         if not name:
             raise failure(errno.ENOENT)
-        if not (caller.resolve and caller.resolve & _ANCHORING):
+        if name.startswith(self._stand_in_paths) and not (caller.resolve or 0) & _ANCHORING:
             name = self._redirected(name)
-        cut = name.rstrip(b"/").rfind(b"/") + 1
-        if not name.strip(b"/"):
-            return self._root, b"."
-        return self._find(caller, folder, name[:cut]) if cut else caller.handle(folder), name[cut:]
+        if cut := name.rstrip(b"/").rfind(b"/") + 1:
+            return self._find(caller, folder, name[:cut]), name[cut:]
+        return (self._root, b".") if name.startswith(b"/") else (caller.handle(folder), name)
 
     def walk(
         self, caller: Tracee, folder: int, name: bytes, follows: bool, creates: bool = False

@@ -16,7 +16,8 @@ from stockade.backends.launcher.syscalls import AT_EMPTY_PATH, AT_FDCWD, call, l
 
 NO_FOLLOW, BY_DESCRIPTOR = 0x100, 1 << 32
 SET_ID = stat.S_ISUID | stat.S_ISGID
-_MAX_VALUE = 1 << 16
+_MAX_VALUE, _NO_ID = 1 << 16, 0xFFFFFFFF
+_OWN = b"/proc/self/fd/"
 
 Target = tuple[int, int, int]
 """A folder or descriptor, the address of a path, and flags."""
@@ -43,51 +44,63 @@ class Metadata:
     def _allowed(
         self, caller: Tracee, target: Target, never: int = -1, *, content: bool = False
     ) -> bytes:
-        """A name for the file that leads to no other, even if the file is a link."""
+        """Return a name in `Lookup.own` that leads to no other file, even if this is a link."""
         handle = self._find(caller, *target)
         path, state = self._lookup.path_of(handle), os.fstat(handle)
+        kind = stat.S_IFMT(state.st_mode)
+        if not (kind == stat.S_IFREG and self._roots.is_plain(path)):
+            handle = self._judged(handle, path, state, content)
+        if kind == never:
+            raise failure(errno.EOPNOTSUPP)
+        return b"%d" % handle
+
+    def _judged(self, handle: int, path: bytes, state: os.stat_result, content: bool) -> int:
+        """Return the handle on which to make the change, or raise the refusal."""
         # Git tries a chmod on a new repository's `config`, to learn whether modes work there.
         is_judged = not content and self._roots.git.kind(path) is GitKind.JUDGED
         is_allowed = self._roots.is_unprotected(path) if is_judged else self._roots.may_write(path)
         is_device = stat.S_IFMT(state.st_mode) in (stat.S_IFCHR, stat.S_IFBLK)
         is_terminal = stat.S_ISCHR(state.st_mode) and os.major(state.st_rdev) in MAJORS
         if is_terminal and (own := self._terminals.own(state.st_rdev)):
-            handle = own
-        elif not is_allowed or is_device or path.startswith(b"anon_inode:"):
+            return own
+        if not is_allowed or is_device or path.startswith(b"anon_inode:"):
             raise self._roots.refusal(Call.CHANGE, path)
-        if stat.S_IFMT(state.st_mode) == never:
-            raise failure(errno.EOPNOTSUPP)
-        return b"/proc/self/fd/%d" % handle
+        return handle
 
     def chmod(self, caller: Tracee, target: Target, mode: int) -> int:
         name = self._allowed(caller, target, never=stat.S_IFLNK)
         if self._is_root and mode & SET_ID:  # a folder's setgid bit gives nobody a right
-            mode &= ~(stat.S_ISUID if os.path.isdir(name) else SET_ID)
+            mode &= ~(stat.S_ISUID if os.path.isdir(_OWN + name) else SET_ID)
         if mode & stat.S_ISUID:  # it would hand this user's rights to the others
             self._roots.reports.attempt(Call.REFUSED_SETUID, b"")
             raise failure(errno.EPERM)
-        os.chmod(name, mode & 0o7777)
+        os.chmod(name, mode & 0o7777, dir_fd=self._lookup.own)
         return 0
 
     def chown(self, caller: Tracee, target: Target, user: int, group: int) -> int:
         if self._is_root:  # no other owner exists, so only the call's errors are real
             user = group = -1
-        return call("chown", self._allowed(caller, target), as_int(user), as_int(group))
+        os.chown(self._allowed(caller, target), _id(user), _id(group), dir_fd=self._lookup.own)
+        return 0
 
     def truncate(self, caller: Tracee, target: Target, size: int) -> int:
-        return call("truncate", self._allowed(caller, target, content=True), size)
+        return call("truncate", _OWN + self._allowed(caller, target, content=True), size)
 
     def set_times(self, caller: Tracee, target: Target, address: int, per_unit: int) -> int:
         """Fractions are in units of `per_unit` nanoseconds. With 0 there are only seconds."""
         times = None
-        if address and per_unit:
+        if address and per_unit == 1:
+            times = caller.read(address, 32)
+        elif address and per_unit:
             a, b, c, d = struct.unpack("4q", caller.read(address, 32))
             times = struct.pack("4q", a, b * per_unit, c, d * per_unit)
         elif address:
             times = struct.pack("q8xq8x", *struct.unpack("2q", caller.read(address, 16)))
         # A socket's time is part of how the session knows its own.
         name = self._allowed(caller, target, never=stat.S_IFSOCK)
-        return call("utimensat", AT_FDCWD, name, times, 0)
+        if libc.utimensat(self._lookup.own, name, times, 0) < 0:
+            raise failure(ctypes.get_errno())
+        return 0
 
     def set_attribute(
         self, caller: Tracee, target: Target, name: int, value: int, size: int, flags: int
@@ -95,10 +108,10 @@ class Metadata:
         if size > _MAX_VALUE:
             raise failure(errno.E2BIG)
         arguments = caller.text(name), caller.read(value, size), size, flags
-        return call("setxattr", self._allowed(caller, target), *arguments)
+        return call("setxattr", _OWN + self._allowed(caller, target), *arguments)
 
     def remove_attribute(self, caller: Tracee, target: Target, name: int) -> int:
-        return call("removexattr", self._allowed(caller, target), caller.text(name))
+        return call("removexattr", _OWN + self._allowed(caller, target), caller.text(name))
 
     def get_attribute(
         self, caller: Tracee, target: Target, name: int, value: int, size: int
@@ -107,10 +120,15 @@ class Metadata:
         if not self._roots.may_read(self._lookup.path_of(handle)):
             raise failure(errno.ENODATA)  # `ls -l` would complain of any other
         room = ctypes.create_string_buffer(size)
-        path = b"/proc/self/fd/%d" % handle
+        path = _OWN + b"%d" % handle
         length: int = libc.getxattr(path, caller.text(name), room, ctypes.c_size_t(size))
         if length < 0:
             raise failure(ctypes.get_errno())
         if size and length:
             caller.write(value, room.raw[:length])
         return length
+
+
+def _id(register: int) -> int:
+    """Return a user or a group as `os.chown` takes it."""
+    return -1 if register & _NO_ID == _NO_ID else register & _NO_ID

@@ -35,7 +35,7 @@ class DirEntry:
 
     def locate(self, lookup: Lookup) -> None:
         """Set `path` to where the entry is now."""
-        self.path = lookup.path_of(self.folder).rstrip(b"/") + b"/" + self.name.rstrip(b"/")
+        self.path = lookup.path_in(self.folder, self.name)
 
     def exists(self) -> bool:
         return os.access(self.name.rstrip(b"/"), os.F_OK, dir_fd=self.folder, follow_symlinks=False)
@@ -79,14 +79,22 @@ class Namer:
 
     def make_folder(self, caller: Tracee, folder: int, address: int, mode: int) -> int:
         entry = self._entry(caller, folder, address, Call.MAKE_FOLDER)
-        seen = self._lookup.stand_ins.seen_as(entry.path)
-        if self._roots.names(entry.path) and seen not in _SHADOWS and _size(entry.path) == 0:
+        if self._roots.is_plain(entry.path):
+            if entry.exists():  # package managers ask again for each file
+                return -errno.EEXIST
+            self._roots.note_written(entry.path)
+        elif self._is_an_empty_root(entry.path):
             self._roots.reports.named(entry.path)  # it had to be made before the command asked
             return 0
-        self.check_new(entry, Call.MAKE_FOLDER)
+        else:
+            self.check_new(entry, Call.MAKE_FOLDER)
         caller.take_umask()
         os.mkdir(entry.name, mode & 0o7777, dir_fd=entry.folder)
         return 0
+
+    def _is_an_empty_root(self, path: bytes) -> bool:
+        seen = self._lookup.stand_ins.seen_as(path)
+        return self._roots.names(path) and seen not in _SHADOWS and _size(path) == 0
 
     def make_node(self, caller: Tracee, folder: int, address: int, mode: int) -> int:
         entry = self._entry(caller, folder, address)

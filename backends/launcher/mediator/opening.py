@@ -54,9 +54,12 @@ class Opener:
     def _may_continue(self, caller: Tracee, path: bytes, flags: int) -> bool:
         """Landlock refuses an open for writing outside the direct folders, whatever the path is
         by then. It would not refuse one that only reads, creates or truncates."""
-        is_for_writing = flags & os.O_ACCMODE in (os.O_WRONLY, os.O_RDWR)
-        is_as_asked = caller.resolve is None and not caller.is_altered
-        return is_for_writing and is_as_asked and self.is_direct(path)
+        return (
+            self.is_direct(path)
+            and flags & os.O_ACCMODE in (os.O_WRONLY, os.O_RDWR)
+            and caller.resolve is None
+            and not caller.is_altered
+        )
 
     def open_with_limits(
         self, caller: Tracee, folder: int, address: int, how_at: int, size: int
@@ -115,8 +118,21 @@ class Opener:
         if name.endswith(b"/"):
             is_dots = lookup.parent(caller, folder, name)[1].rstrip(b"/") in (b".", b"..")
             raise failure(errno.EEXIST if is_dots and flags & os.O_EXCL else errno.EISDIR)
+        parent, last = lookup.parent(caller, folder, name)
+        path = lookup.path_in(parent, last)
         if flags & os.O_EXCL:
-            return self._create(caller, *lookup.parent(caller, folder, name), flags, mode)
+            return self._create(caller, parent, last, path, flags, mode)
+        if self._roots.is_plain(path) and not _exists(parent, last):
+            try:
+                return self._create(caller, parent, last, path, flags, mode)
+            except FileExistsError:
+                pass
+        return self._open_or_create(caller, folder, name, flags, mode)
+
+    def _open_or_create(
+        self, caller: Tracee, folder: int, name: bytes, flags: int, mode: int
+    ) -> int | None:
+        lookup, follows = self._lookup, not flags & os.O_NOFOLLOW
         for attempt in range(_TRIES):
             try:
                 return self._reopen(caller, lookup.find(caller, folder, name, follows), flags)
@@ -135,16 +151,16 @@ class Opener:
                 parent, last = lookup.parent(caller, folder, name)
             with contextlib.suppress(FileExistsError):
                 if last:
-                    return self._create(caller, parent, last, flags, mode)
+                    path = lookup.path_in(parent, last)
+                    return self._create(caller, parent, last, path, flags, mode)
         raise failure(errno.EAGAIN)
 
     def _create(
-        self, caller: Tracee, parent: int, name: bytes, flags: int, mode: int
+        self, caller: Tracee, parent: int, name: bytes, path: bytes, flags: int, mode: int
     ) -> int | None:
         roots = self._roots
-        path = self._lookup.path_of(parent).rstrip(b"/") + b"/" + name.rstrip(b"/")
         if not roots.may_create(path):
-            if os.access(name, os.F_OK, dir_fd=parent, follow_symlinks=False):
+            if _exists(parent, name):
                 raise failure(errno.EEXIST)
             if roots.git.kind(path) is GitKind.JUDGED and roots.may_remove(path):
                 return self._git.open_draft(caller, path, b"", flags, mode & ~caller.take_umask())
@@ -236,6 +252,10 @@ class Opener:
             )
         self._judge(path, flags)
         return handle
+
+
+def _exists(folder: int, name: bytes) -> bool:
+    return os.access(name, os.F_OK, dir_fd=folder, follow_symlinks=False)
 
 
 def _is_a_threads_name(caller: Tracee, path: bytes) -> bool:

@@ -1,6 +1,7 @@
 """Judges canonical paths, and reports each one that it refuses."""
 
 import errno
+import functools
 import os
 import re
 import unicodedata
@@ -13,6 +14,7 @@ from stockade.backends.launcher.plans import GitPatterns, PathRules
 from stockade.backends.launcher.reports import DOTENV, Reports
 
 _DELETED = b" (deleted)"
+_MAX_FOLDERS = 256
 
 
 class GitKind(Enum):
@@ -109,6 +111,30 @@ class Roots:
         self._leads = {self._spelled(path): to for path, to in rules.protected_beneath.items()}
         self.git, self._indexed = _Git(rules.git, rules.ignores_case), rules.git.indexed
         self.judges_reads = rules.judges_reads
+        self._other_git_dirs = rules.git.other_git_dirs
+        self._named = {*rules.writing.entries, *(path[:-1] for path in self._other_git_dirs)}
+        self._is_plain_folder = functools.lru_cache(_MAX_FOLDERS)(self._judge_folder)
+
+    def is_plain(self, path: bytes) -> bool:
+        """Return whether the path lies in a writable folder, and no rule singles it out.
+
+        A command may then make, change and remove it. This is a short cut for most paths, and
+        False decides nothing. What it remembers follows from the rules alone, not from the disk.
+        """
+        return (
+            self._is_plain_folder(path.rpartition(b"/")[0])
+            and path not in self._named
+            and path.find(b"/.git") < 0
+            and not path.endswith(_DELETED)
+        )
+
+    def _judge_folder(self, folder: bytes) -> bool:
+        return (
+            not (self.has_patterns or self._ignores_case or _within(folder, self._other_git_dirs))
+            and folder.startswith(b"/")
+            and self.is_unprotected(folder)
+            and self._writing.of(folder + b"/") is PathKind.FREE
+        )
 
     def _spelled(self, path: bytes) -> bytes:
         return _folded(path) if self._ignores_case else path
@@ -140,6 +166,8 @@ class Roots:
 
     def may_write(self, path: bytes) -> bool:
         """Return whether a command may have the file open for writing."""
+        if self.is_plain(path):
+            return True
         is_obeyed = self.git.kind(path) in (GitKind.JUDGED, GitKind.HOOK)
         return not is_obeyed and self.is_unprotected(path)
 
@@ -148,11 +176,15 @@ class Roots:
         return self._writing.of(path) is PathKind.PINNED or self.names(path)
 
     def may_remove(self, path: bytes) -> bool:
+        if self.is_plain(path):
+            return True
         folder = path.rpartition(b"/")[0] or b"/"
         return self._writing.of(path) is PathKind.FREE and self.is_unprotected(folder)
 
     def may_create(self, path: bytes) -> bool:
         """Return whether a file of the command's own may be put there, new or over another."""
+        if self.is_plain(path):
+            return True
         return self.may_remove(path) and self.git.kind(path) not in (GitKind.JUDGED, GitKind.HOOK)
 
     def reserved_beneath(self, path: bytes) -> list[bytes]:
@@ -170,7 +202,7 @@ class Roots:
         return failure(error or (self._outside_error if is_outside else errno.EACCES))
 
     def note_written(self, path: bytes) -> None:
-        if DOTENV in path:
+        if path.find(DOTENV) >= 0:  # `in` would first try it as an integer, and raise
             self.reports.changing(path)
 
 
