@@ -24,7 +24,7 @@ from typing import Protocol
 
 import trio
 
-from stockade.backends import forks
+from stockade.backends import forks, shortages
 from stockade.backends.interface import Unavailable
 from stockade.broker.authorization.authorizer import (
     ActionRecord,
@@ -169,6 +169,11 @@ class Lifecycle:
             result = Result(Status.INVALID, "invalid_argument", str(invalid))
         except Unavailable as refusal:
             result = unavailable(refusal)
+        except RuntimeError as error:
+            if not shortages.is_of_threads(error):
+                raise
+            message = f"The action broke off for lack of a thread; {shortages.PROCESSES}."
+            result = Result(Status.UNAVAILABLE, "unavailable", message)
         except PolicyError as error:  # from a seed that had to wait for its image
             result = Result(Status.INVALID, "invalid_argument", str(error))
         finally:

@@ -1,6 +1,7 @@
 """A session's life, which is either an `async with` block or the time from `open` to `aclose`."""
 
 import contextlib
+import errno
 from collections.abc import Awaitable, Callable, Iterator
 from types import TracebackType
 from typing import Generic, TypeVar
@@ -116,10 +117,14 @@ class CannotOpen(Unavailable, OSError):
 
 @contextlib.contextmanager
 def explaining_failure() -> Iterator[None]:
-    """Give an OSError that is raised while a session is being made the remedy for its cause."""
+    """Give a shortage or another OSError, while a session is being made, its remedy."""
     try:
         yield
-    except OSError as error:
+    except (OSError, RuntimeError) as error:
+        if isinstance(error, Unavailable) or not (
+            isinstance(error, OSError) or shortages.is_of_threads(error)
+        ):
+            raise
         refusal = CannotOpen(f"the session could not be opened ({error})", shortages.remedy(error))
-        refusal.errno = error.errno
+        refusal.errno = getattr(error, "errno", errno.EAGAIN)
         raise refusal from error

@@ -28,7 +28,7 @@ def command(context: click.Context, last: int, as_json: bool) -> None:
 
 def _line(record: dict[str, Any]) -> str:
     try:
-        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record["time"]))
+        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(float(record["time"])))
         words = [str(record[key]) for key in _SHOWN if record.get(key)]
         words += ["(download only)"] if record.get("download_only") else []
         words += [f"-> {record['renamed_to']}"] if record.get("renamed_to") else []

@@ -11,7 +11,8 @@ _INTERRUPTED = 130
 
 
 def main() -> None:
-    sys.excepthook = lambda *why: _end_if_interrupted(why[1]) or sys.__excepthook__(*why)
+    usual = sys.excepthook
+    sys.excepthook = lambda *why: _end_if_interrupted(why[1]) or usual(*why)
     sys.unraisablehook = lambda why: (
         _end_if_interrupted(why.exc_value) or sys.__unraisablehook__(why)
     )

@@ -10,6 +10,7 @@ import subprocess
 import sys
 
 import pytest
+import trio
 
 import stockade
 from stockade.policy.scan import scanner
@@ -171,3 +172,15 @@ async def test_a_noexec_temporary_folder_is_named(scratch, backend, open_session
     result = json.loads(done.stdout)
     assert (result["status"], result["denials"]) == ("failed", []), result
     assert "noexec" in result["notices"][-1]
+
+
+async def test_an_action_that_gets_no_thread_names_the_limit(open_session, monkeypatch):
+    async def no_thread(*_, **__):
+        raise RuntimeError("can't start new thread")
+
+    async with open_session() as session:
+        assert (await session.perform(stockade.List())).ok
+        with monkeypatch.context() as patch:
+            patch.setattr(trio.to_thread, "run_sync", no_thread)
+            result = await session.perform(stockade.List())
+        assert result.status == "unavailable" and "ulimit -u" in result.message
