@@ -175,7 +175,7 @@ class HostEnvironment(Struct, frozen=True):
             (paths.within(self.home, trail.real) and not paths.nearest(trail.real, _ESSENTIAL))
             or any(paths.within(runtime, trail.real) for runtime in self.runtimes)
             or paths.nearest(trail.real, ("/proc", "/dev"))
-            or any(paths.nearest(os.path.dirname(step), writable) for step in trail.steps)
+            or any(paths.nearest(step.rpartition("/")[0], writable) for step in trail.steps)
         ):
             return None
         return trail

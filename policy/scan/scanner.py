@@ -23,6 +23,7 @@ from stockade.policy.survey import HIDING, FileState, Rule, Survey, covers_doten
 
 MAX_PROTECTED = 25_000  # each takes a mount, and the kernel allows 100,000
 _MAX_DOTENV_BYTES = 1 << 20
+_RULES = list(Rule)
 _NEVER_INDEXED = frozenset({Rule.STOCKADE, Rule.UNLISTABLE, Rule.SOCKET})
 
 
@@ -188,7 +189,7 @@ class _Scanner:
             raise Unsurveyable(cause, "protect folders in place of their files")
         if rule not in rules:
             rules.append(rule)
-            rules.sort(key=list(Rule).index)
+            rules.sort(key=_RULES.index)
         steps = self._steps.setdefault(real, set())
         if spelled in self._missing:  # its folders are free to go
             steps.update(link for link, _ in trail.links)

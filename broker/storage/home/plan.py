@@ -122,6 +122,8 @@ def _read_only(
 
 def _toolchains(host: HostEnvironment, policy: Policy) -> Iterator[tuple[str, str]]:
     """Yield the place and real path of each system root in the home, and of git's other files."""
+    if policy.image:  # it has none of the host's
+        return
     for entry in dict.fromkeys(map(os.path.normpath, (*policy.system, *host.home_entries()))):
         if entry in (f"{host.git_folder}/config", f"{host.home}/.gitconfig"):
             continue  # it is copied, or GIT_CONFIG_GLOBAL replaces it
