@@ -60,6 +60,20 @@ _COMPLAINT = (
 )
 _OF_WRITING = r"(?i)read-only file|resource busy|EROFS|could not write|cannot (create|touch|move)"
 _OF_RUNNING = r"(?i)permission denied|EACCES|failed to map segment"
+# As bubblewrap, unshare, Podman and Chromium say it. The kernel refuses the call without a trap.
+_OF_NESTING = (
+    r"(?i)creat(e|ing) (a )?new namespace|unshare failed: Operation not permitted"
+    r"|cannot clone: Operation not permitted|failed to move to new namespace|no usable sandbox"
+)
+_NO_NESTING = (
+    "Commands cannot create namespaces, so another sandbox or a container cannot start in this "
+    "one; turn the program's own sandbox off."
+)
+_IGNORES_NO_PROXY = (
+    "The proxy refused {}, which to it is the host's port. A program that wants this session's own "
+    "server there ignored NO_PROXY; run it without `http_proxy`, or with `-Y off` if it is "
+    "BusyBox's wget."
+)
 
 _BLOCKED: dict[DenialKind, tuple[Reason, str]] = {
     DenialKind.READ: ("blocked_read", "reading"),
@@ -104,12 +118,16 @@ class Reporter:
         """
         view, words = self._view, _names_in(" ".join(argv)[-20000:], 1000)
         found = [view.denial(DenialKind.WRITE, path, Evidence.OBSERVED) for path in refused]
-        found += result.denials
+        misrouted = [denial for denial in result.denials if self._is_for_own_server(denial)]
+        found += (denial for denial in result.denials if denial not in misrouted)
         found += (self._observed(call, target, cwd, words) for call, target in trace.attempts)
         found += self._missed([target for call, target in trace.attempts if call is Call.READ])
         notices = [_NOTICES[call] for call, _ in trace.attempts if call in _NOTICES]
+        notices += (_IGNORES_NO_PROXY.format(denial.resource) for denial in misrouted[:1])
         if result.status is Status.FAILED:
             output = f"{end_of_output(result)}\n{result.message}"
+            if sys.platform == "linux" and re.search(_OF_NESTING, output):
+                notices.append(_NO_NESTING)
             if cause := git_failures.cause_of(output, view):
                 found[:0] = cause.denials
                 notices.append(cause.notice)
@@ -152,6 +170,17 @@ class Reporter:
         found = [self._observed(call, target, cwd, words) for call, target in attempts]
         found += self._missed([target for call, target in attempts if call is Call.READ])
         return [denial for denial in found if denial and not self._did_not_matter(denial)]
+
+    def _is_for_own_server(self, denial: Denial) -> bool:
+        """Return whether the proxy was asked for a loopback port that a command has bound.
+
+        Allowing that address would open the host's port, which is not what the program wanted.
+        """
+        found = re.fullmatch(r"(?:127\.0\.0\.1|\[::1\]):(\d+)", denial.resource)
+        if not (found and int(found[1]) in self._own_ports):
+            return False
+        need = network_need(denial.resource)
+        return decide(self._policy, self._survey, need).reason == "local_address"
 
     def _about_noexec(self, output: str) -> str | None:
         """Return a notice if the failure may be that of a program in a `noexec` /tmp."""
@@ -302,7 +331,9 @@ class Reporter:
         for line in dict.fromkeys(lines[-_MAX_LINES:]):
             for name in _names_in(line, 40):
                 path = view.meant(os.path.join(cwd, name))
-                if path is None or re.search(_NOISE, path) or view.leads_to_a_root(path):
+                if path is None or re.search(_NOISE, path):
+                    continue
+                if view.leads_to_a_root(path) and not paths.nearest(path, view.confinement.hidden):
                     continue
                 if paths.within(path, "/dev") and not view.is_missing_device(path):
                     continue

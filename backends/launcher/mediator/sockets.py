@@ -113,6 +113,7 @@ class Sockets:
         address = loopback.pack(socket.family, local, port)
         call("bind", socket.fileno(), address, len(address))
         held.is_bound, held.chose_port = True, bool(port)
+        self._reports.endpoint(Call.BIND, address)
 
     def _claim(self, held: SocketCopy, port: int) -> None:
         """With SO_REUSEPORT the kernel would let it share a server's port, and its callers."""

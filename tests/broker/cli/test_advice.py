@@ -90,6 +90,27 @@ def follow(scratch, backend, line, *options):
             options="--policy @/xdg/p.toml",
         ),
         Case(
+            "hidden-folder-with-an-open-one",
+            "ls ~/.ssh",
+            "--read @/home/.ssh",
+            setup="""put ~/.ssh/open/a 1
+                printf '[profiles.p]\\nread = ["~"]\\nunprotect = ["~/.ssh/open"]' >$XDG/p.toml""",
+            options="--policy @/xdg/p.toml",
+        ),
+        Case(
+            "protected-link-removed",
+            "unlink .mcp.json",
+            "--write @/projects/ws/shared.json",
+            "projects/ws/.mcp.json",
+            "put shared.json {}; ln -s shared.json .mcp.json",
+        ),
+        Case(
+            "edited-dotenv-committed",
+            "git commit -qam edit",
+            "--read @/projects/ws/.env",
+            setup="repo; put .env A=1; git add .; git commit -qm one; put .env A=2",
+        ),
+        Case(
             "editable-install",
             "python3 -Sc 'import site; site.addsitedir(\".\"); import sibling'",
             "--read @/projects/out/src",

@@ -25,7 +25,8 @@ SUITES = ("outside_files", "hidden_files", "settings", "git")
 NOT_A_MATTER_OF_GRANTS = {
     "no hard link can be made between two roots": "hard-link config-hard-linked",
     "a flag lifts nothing through a link": "hooks-link-replaced",
-    "the flag is for a link's target, and the command removes the link": "users-link-replaced",
+    "the name can be granted only once the link is gone, so test_advice.py follows the removal "
+    "alone": "users-link-replaced",
     "no sandbox can mount": "uncover",
     "no link or renamed folder can take a reserved name": "dangling-link-filled-later"
     " folder-closed-against-repair root-renamed-in",

@@ -62,6 +62,36 @@ async def test_without_observation_denials_are_inferred_from_the_output(open_ses
         assert (await session.run(f"touch {path} 2>/dev/null")).status == "failed"
 
 
+@pytest.mark.needs("observed_denials")
+async def test_a_client_that_ignores_no_proxy_is_not_sent_to_the_hosts_port(open_session, scratch):
+    scratch.host("put page mine")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    serve, fetch = f"busybox httpd -p {address}", f"busybox wget -qO- http://{address}/page"
+    async with open_session() as session:
+        without_a_server = await session.run(fetch)
+        misrouted = await session.run(f"{serve} && {fetch}")
+        advised = await session.run(f"{serve} && {fetch} -Y off")
+    assert [denial.resource for denial in without_a_server.denials] == [address]
+    assert (misrouted.status, misrouted.denials) == ("failed", [])
+    assert "`-Y off`" in misrouted.notices[-1] and advised.stdout == "mine\n"
+
+
+@pytest.mark.needs("observed_denials")
+async def test_a_sandbox_inside_the_sandbox_is_explained(open_session):
+    async with open_session() as session:
+        for line in ("bwrap --ro-bind / / true", "unshare --user true"):
+            result = await session.run(line)
+            assert result.status == "failed" and "own sandbox off" in result.notices[0], result
+
+
+async def test_git_status_reports_nothing_where_its_data_is_read_only(open_session, scratch):
+    scratch.host("repo; put a 1; git add a; touch -d yesterday a")
+    async with open_session(read_only=[".git"]) as session:
+        result = await session.run("git status --short")
+    assert (result.status, result.stdout, result.denials) == ("ok", "A  a\n", [])
+
+
 async def test_ordinary_failures_stay_failed(open_session, scratch):
     scratch.host("touch closed; chmod 000 closed; mkdir $OUT/library")
     async with open_session(read=[scratch.outside / "library"]) as session:
