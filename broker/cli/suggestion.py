@@ -17,6 +17,7 @@ from stockade.policy.loading import additions, remembered
 from stockade.policy.loading.layers import Layer, Stack
 from stockade.policy.model import Policy
 from stockade.policy.profiles import Effect
+from stockade.policy.rules.git import GitRule, Remote
 from stockade.policy.scan import filesystem, scanner
 from stockade.policy.scan.disk import Disk
 from stockade.policy.scan.environment import HostEnvironment
@@ -41,6 +42,8 @@ def policy_file(remedies: Sequence[advice.Remedy], flags: Mapping[str, Any]) -> 
     widened = advice.with_flags({**flags, "explain": False}, (*more, *rules))
     policy, stack = load_policy(widened, host)
     table = {"extends": str(stack.base), **_settings(stack)}
+    if "git" in table:
+        table["git"] = _one_for_each_remote(table["git"])
     notes = [remedy.line() for remedy in remedies if not (remedy.flags or remedy.rule)]
     notes += _turn_flags_into_keys(table, stack, policy, host)
     for key in keys.of_kind(keys.ROOTS, keys.SOCKETS):
@@ -72,6 +75,14 @@ def _settings(stack: Stack) -> dict[str, Any]:
                     table.get(name, () if usual is None else usual), value
                 )
     return table
+
+
+def _one_for_each_remote(rules: Sequence[GitRule]) -> list[GitRule]:
+    """Merge the rules that spell a remote alike. Two spellings may open different transports."""
+    branches: dict[Remote, dict[str, None]] = {}
+    for rule in rules:
+        branches.setdefault(Remote.parse(rule.remote), {}).update(dict.fromkeys(rule.push))
+    return [GitRule(str(remote), tuple(push)) for remote, push in branches.items()]
 
 
 def _is_added(layer: Layer) -> bool:

@@ -3,13 +3,14 @@
 import json
 import shlex
 import subprocess
+import tomllib
 
 import pytest
 from click.testing import CliRunner
 
 import stockade
 from stockade.broker.audit.log import AuditLog
-from stockade.broker.cli import advice, check, policy
+from stockade.broker.cli import advice, check, policy, suggestion
 from stockade.broker.events import Request
 from stockade.broker.result import Denial, DenialKind, Evidence
 from stockade.broker.terminal.reviewer import question
@@ -245,6 +246,18 @@ def test_the_advice_for_git_allows_no_more(scratch, rules, no_look_ups, resource
     subprocess.run([STOCKADE, *words], cwd=scratch.outside, check=True)
     answers = [invoke(check.command, "--policy", rules, *x.split()) for x in (allowed, refused)]
     assert [each.return_value for each in answers] == [0, 1]
+
+
+def test_a_suggested_file_has_one_git_rule_for_a_remote(rules, no_look_ups):
+    given = check.command.make_context("check", ["--policy", rules, "read", "."]).params
+    needs = (f"push refs/heads/main to {REMOTE}", "fetch git@b.test:lib")
+    needs += ("push refs/heads/a to git@b.test:lib",)
+    denials = [Denial(DenialKind.NETWORK, need, Evidence.OBSERVED, True) for need in needs]
+    printed = suggestion.policy_file(advice.remedies(denials, given), given)
+    assert tomllib.loads(printed)["profiles"]["suggested"]["git"] == [
+        {"remote": REMOTE, "push": ["agent/*", "main"]},
+        {"remote": "git@b.test:lib", "push": ["a"]},
+    ]
 
 
 def test_diff_replays_fetches_and_pushes(scratch, rules):
