@@ -140,6 +140,8 @@ def _convert(value: object, kind: type[Struct], path: str, place: str) -> Any:
         if field := re.match(r"`(\w+)`: ", problem):  # from a check that involves other fields
             key, problem = f"{key}.{field[1]}", problem[field.end() :]
         problem = problem.replace("Object contains unknown field", "unknown key")
+        if not key and problem.removeprefix("unknown key ").strip("`") in keys.KEYS:
+            problem += " at the top of the file; put it under [profiles.NAME]"
         raise PolicyError(f"{path}: {key + ': ' if key else ''}{problem}.") from None
 
 

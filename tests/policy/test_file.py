@@ -37,6 +37,7 @@ def trusted(path):
 
 ERRORS = {
     "colour = 1": "colour",
+    "hosts = []": "`hosts` at the top of the file; put it under [profiles.NAME]",
     "version = 2": "version",
     "version = true": "version",
     "profiles = 1": "profiles",
