@@ -42,6 +42,15 @@ COMMITTED = "test \"$(git log -1 --format='%s %an')\" = 'new Scratch'; git fsck"
         f"test -e file; {COMMITTED}",
         TRACKED,
     ),
+    Workload(
+        "track-rename-and-add-a-submodule",
+        """git switch -q topic; git branch -m moved
+        git -c protocol.file.allow=always submodule -q add https://git.example.test/app lib""",
+        'test "$(git config branch.moved.merge)" = refs/heads/topic; git config submodule.lib.url',
+        """repo $OUT/app; git -C $OUT/app branch topic; git clone -q --mirror $OUT/app $WS/.git/app
+        repo; git remote add origin https://git.example.test/app
+        git config --global url.$WS/.git/.insteadOf https://git.example.test/; git fetch -q""",
+    ),
     Workload("gc", "git gc -q", "test -s .git/packed-refs; git fsck", TRACKED),
     Workload("init", "git init -q", COMMITTED, then=COMMIT),
     Workload("init-and-commit-at-once", f"git init -q; {COMMIT}", COMMITTED),

@@ -213,11 +213,13 @@ async def test_programs_on_path_and_downloaded_browsers_are_those_of_the_host(
         program .local/share/b/2.0/b 'echo shimmed'
         program .local/bin/b 'exec "$HOME/.local/share/b/2.0/b" "$@"'
         program $XDG/cache/ms-playwright/chromium-1/chrome 'echo browser'
+        program $XDG/cache/pypoetry/virtualenvs/app/bin/python 'echo environment'
     """)
     monkeypatch.setenv("PATH", str(scratch.home / ".local/bin"), prepend=":")
     result = await inside("""
+        $XDG_CACHE_HOME/pypoetry/virtualenvs/app/bin/python
         date; b; cd $XDG_CACHE_HOME/ms-playwright; chromium-1/chrome; mkdir chromium-2
         touch chromium-1/planted || cat $HOST_HOME/.local/share/a/history || true
     """)
-    assert result.stdout.split() == ["linked", "shimmed", "browser"]
+    assert result.stdout.split() == ["environment", "linked", "shimmed", "browser"]
     assert listing(scratch.xdg / "cache/ms-playwright") == ["chromium-1", "chromium-1/chrome"]

@@ -38,10 +38,11 @@ from support.workload import Workload, each
     ),
     Workload(
         "java",
-        """java A.java""",
+        """java -Djdk.attach.allowAttachSelf A.java""",
         setup="""echo 'import java.io.File; class A { public static void main(String[] a)
             throws Exception {
                 File.createTempFile("abc", null);
+                com.sun.tools.attach.VirtualMachine.attach("" + ProcessHandle.current().pid());
                 System.exit(System.getProperty("user.home").equals(System.getenv("HOME")) ? 0 : 1);
             } }' > A.java""",
     ),
