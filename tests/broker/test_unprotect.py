@@ -252,3 +252,15 @@ async def test_one_key_or_hook_can_be_set_even_in_a_new_repository(open_session,
         await session.run(f"{line}; echo 1 > .git/hooks/pre-push; git config core.hooksPath h")
     assert scratch.holds(f"cd {top}; git config core.hooksPath && ! git config core.pager")
     assert scratch.holds(f"test -s {top}/.git/hooks/pre-push")
+
+
+@pytest.mark.needs("prevents_creation")
+async def test_a_hooks_folder_that_a_command_has_just_named_can_be_filled(open_session, scratch):
+    """Husky sets the key first, and a scan may then protect the folder before it has been made."""
+    scratch.host("repo")
+    fill = "mkdir -p .husky/_ && echo : > .husky/_/post-merge"
+    async with open_session(unprotect=[KEY, ".husky", ".husky/_"]) as session:
+        assert (await session.run("git config core.hooksPath .husky/_")).ok
+        assert (await session.run(fill)).ok
+    async with open_session() as session:
+        assert (await session.run(fill)).status == "blocked"
