@@ -89,7 +89,7 @@ class Traps:
 
     def read(self, thread: int, address: int, size: int) -> bytes:
         """Return up to a page of the caller's memory, cut short where that is not mapped."""
-        _VECTOR.pack_into(self._remote, 0, address, min(size, PAGE_SIZE))
+        _VECTOR.pack_into(self._remote, 0, address, size if size < PAGE_SIZE else PAGE_SIZE)
         count = self._copy(thread, *self._vectors)
         return self._copied[:count].tobytes() if count > 0 else b""
 

@@ -74,17 +74,23 @@ class Tracee:
         return text
 
     def read(self, address: int, size: int) -> bytes:
-        data = b""
-        for at in range(0, size, PAGE_SIZE):
-            data += self.traps.read(self.thread, address + at, size - at)
+        read, thread = self.traps.read, self.thread
+        if 0 < size <= PAGE_SIZE:
+            data = read(thread, address, size)
+        else:
+            pages = range(0, size, PAGE_SIZE)
+            data = b"".join(read(thread, address + at, size - at) for at in pages)
         if len(data) != size:
             raise failure(errno.EFAULT)
         return data
 
-    def write(self, address: int, data: bytes) -> None:
+    def write(self, address: int, data: bytes, *, is_traced: bool = False) -> None:
+        """Write to the thread's memory. It must still wait in its call, unless it is traced."""
         with contextlib.suppress(OSError, OverflowError):
             memory = self.keep(os.open(b"/proc/%d/mem" % self.thread, os.O_WRONLY))
-            if os.pwrite(memory, data, address) == len(data):
+            # If the thread had died before that, its id might be another's by now.
+            is_callers = is_traced or self.traps.is_waiting(self.identity)
+            if is_callers and os.pwrite(memory, data, address) == len(data):
                 return
         raise failure(errno.EFAULT)
 

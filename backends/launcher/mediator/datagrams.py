@@ -28,7 +28,7 @@ class Datagrams:
     def _receive_only(self, caller: Tracee, descriptor: int) -> SocketCopy | None:
         """Any other call goes on, as nothing that the command holds can send to an address."""
         try:
-            held = self._copies.find(caller, descriptor) if self._copies else None
+            held = self._copies.find(caller, descriptor) if self._copies.held else None
         except OSError:
             held = None
         if held and self._sockets.is_receive_only(held):

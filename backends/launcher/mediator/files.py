@@ -52,6 +52,8 @@ class FileMediator:
         self._opener = Opener(lookup, looker, roots, git, self._blocking, plan)
         copier = FolderCopier(lookup, roots, self._lock)
         self._namer = Namer(lookup, looker, roots, git, copier, self._blocking, plan.is_root)
+        self._own_handlers: dict[int, Handler] = {}
+        """By thread, what answers every call of one that is no command's."""
         self._handlers: dict[str, Handler] = {
             **{name: functools.partial(looker.look, name) for name in LOOKUPS},
             **_for_names(self._opener, self._namer),
@@ -71,23 +73,22 @@ class FileMediator:
         if (notice := self.traps.receive()) is None:
             return
         caller = Tracee(self.traps, notice[0], notice[1])
+        handler = self._own_handlers.get(notice[1]) or self._handlers[self._calls[notice[2]]]
         try:
             with self._lock:
-                result = self._handle(caller, self._calls[notice[2]], notice[3:])
+                try:
+                    result = handler(caller, notice[3:])
+                except FileNotFoundError:
+                    for call, folder, name in caller.wanted:
+                        path = self._lookup.seeming_path(caller, folder, name)
+                        self._report_if_outside(call, path)
+                    raise
         except OSError as error:
             result = -(error.errno or errno.EIO)
         except (OverflowError, ValueError, struct.error):
             result = -errno.EINVAL
         self.reports.call_is_over()
         caller.finish(result)
-
-    def _handle(self, caller: Tracee, name: str, arguments: tuple[int, ...]) -> int | None:
-        try:
-            return self._handlers[name](caller, arguments)
-        except FileNotFoundError:
-            for call, folder, spelled in caller.wanted:
-                self._report_if_outside(call, self._lookup.seeming_path(caller, folder, spelled))
-            raise
 
     def _report_if_outside(self, call: Call, path: bytes) -> None:
         """Report a write that was never judged, since the sandbox lacks the host's folder."""

@@ -36,17 +36,15 @@ class SocketCopy:
 class SocketCopies:
     def __init__(self, launcher: int) -> None:
         self._launcher = launcher
-        self._held: dict[int, SocketCopy] = {}
+        self.held: dict[int, SocketCopy] = {}
+        """By inode."""
         self._most = _FEW
 
-    def __bool__(self) -> bool:
-        return bool(self._held)
-
     def add(self, held: SocketCopy) -> None:
-        if len(self._held) > self._most:
+        if len(self.held) > self._most:
             self.collect()
-            self._most = 2 * len(self._held) + _FEW
-        self._held[held.inode] = held
+            self._most = 2 * len(self.held) + _FEW
+        self.held[held.inode] = held
 
     def find(self, caller: Tracee, descriptor: int) -> SocketCopy | None:
         place = b"/proc/%d/fd/%d" % (caller.thread, as_int(descriptor))
@@ -56,22 +54,22 @@ class SocketCopies:
             raise failure(errno.EBADF) from None
         if not stat.S_ISSOCK(state.st_mode):
             raise failure(errno.ENOTSOCK)
-        if held := self._held.get(state.st_ino):
+        if held := self.held.get(state.st_ino):
             held.seen_at = place
         return held
 
     def release(self, held: SocketCopy) -> None:
-        if self._held.pop(held.inode, None):
+        if self.held.pop(held.inode, None):
             held.close()
 
     def take_back(self, held: SocketCopy, copy: int) -> None:
         """One that was released for a call that has failed. Any thread may do this."""
         held.socket = _socket.socket(fileno=os.dup(copy))
-        self._held[held.inode] = held
+        self.held[held.inode] = held
 
     def collect(self, *, only_if_bound: bool = False) -> None:
         """Let go of those that the command has closed, whose ports are then free again."""
-        lost = {i: held for i, held in self._held.copy().items() if _inode_at(held.seen_at) != i}
+        lost = {i: held for i, held in self.held.copy().items() if _inode_at(held.seen_at) != i}
         if not any(held.is_bound or not only_if_bound for held in lost.values()):
             return
         for pid in tree.groups_beneath(self._launcher):
@@ -86,7 +84,7 @@ class SocketCopies:
             self.release(held)
 
     def clear(self) -> None:
-        for held in list(self._held.values()):
+        for held in list(self.held.values()):
             self.release(held)
 
 

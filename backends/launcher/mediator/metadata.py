@@ -11,12 +11,11 @@ from stockade.backends.launcher.mediator.caller import Tracee, failure
 from stockade.backends.launcher.mediator.lookup import Lookup
 from stockade.backends.launcher.mediator.roots import GitKind, Roots
 from stockade.backends.launcher.mediator.terminals import MAJORS, Terminals
-from stockade.backends.launcher.seccomp_notify import as_int
-from stockade.backends.launcher.syscalls import AT_EMPTY_PATH, AT_FDCWD, call, libc
+from stockade.backends.launcher.syscalls import AT_EMPTY_PATH, call, libc
 
 NO_FOLLOW, BY_DESCRIPTOR = 0x100, 1 << 32
 SET_ID = stat.S_ISUID | stat.S_ISGID
-_MAX_VALUE, _NO_ID = 1 << 16, 0xFFFFFFFF
+_MAX_VALUE, _NEGATIVE, _NO_ID = 1 << 16, 1 << 31, 0xFFFFFFFF
 _OWN = b"/proc/self/fd/"
 
 Target = tuple[int, int, int]
@@ -30,7 +29,7 @@ class Metadata:
 
     def _find(self, caller: Tracee, folder: int, address: int, flags: int) -> int:
         if flags == BY_DESCRIPTOR:
-            if as_int(folder) == AT_FDCWD:
+            if folder & _NEGATIVE:  # which could mean the working folder
                 raise failure(errno.EBADF)
             return caller.handle(folder)
         if flags & ~(NO_FOLLOW | AT_EMPTY_PATH):
@@ -45,7 +44,8 @@ class Metadata:
         self, caller: Tracee, target: Target, never: int = -1, *, content: bool = False
     ) -> bytes:
         """Return a name in `Lookup.own` that leads to no other file, even if this is a link."""
-        handle = self._find(caller, *target)
+        folder, address, flags = target
+        handle = self._find(caller, folder, address, flags)
         path, state = self._lookup.path_of(handle), os.fstat(handle)
         kind = stat.S_IFMT(state.st_mode)
         if not (kind == stat.S_IFREG and self._roots.is_plain(path)):

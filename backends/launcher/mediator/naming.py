@@ -145,7 +145,9 @@ class Namer:
             raise self._roots.refusal(Call.CREATE, reserved[0])
         # Git tests whether links work by making one to a neighbour, under the same patterns.
         is_to_neighbour = b"/" not in text and text not in (b".", b"..")
-        if git.kind(path) or (git.is_in_modules(path) and not is_to_neighbour):
+        if git.kind(path) or (
+            git.is_in_git_folder(path) and (not is_to_neighbour or git.is_control_name(text))
+        ):
             raise self._roots.refusal(Call.CREATE, path)
 
     def _refuse_new_matches(self, folder: bytes, moved_to: bytes) -> None:
@@ -229,6 +231,7 @@ class Namer:
                 any(map(roots.is_exact, roots.reserved_beneath(entry.path)))
                 or git.kind(entry.path)
                 or (git.is_in_modules(entry.path) and not git.is_in_modules(moved.path))
+                or (git.is_in_git_folder(entry.path) and not git.is_in_git_folder(moved.path))
                 or (flags & _EXCHANGE and git.guards(entry.path) != git.guards(moved.path))
             ):
                 raise failure(errno.EXDEV)

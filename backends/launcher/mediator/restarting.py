@@ -101,7 +101,7 @@ def _set_arguments(caller: Tracee, path: bytes, words: list[bytes], rest: list[i
     def push(data: bytes) -> int:
         nonlocal top
         top = (top - len(data)) & ~7
-        caller.write(top, data)
+        caller.write(top, data, is_traced=True)
         return top
 
     registers[_FIRST] = push(path + b"\0")

@@ -87,6 +87,22 @@ class _Git:
     def is_in_modules(self, path: bytes) -> bool:
         return self._applies_to(path) and self._matches(self._patterns.modules, path)
 
+    def is_in_git_folder(self, path: bytes) -> bool:
+        """Return whether the path is among git's own files, which git writes through any link."""
+        if not self._applies_to(path):
+            return False
+        if _within(path, self._patterns.other_git_dirs):
+            return True
+        path = _folded(path) if self._ignores_case else path
+        root = max((each for each in self._roots if _within(path, (each,))), key=len)
+        # Some tools keep a checkout inside `.git`. As a workspace, it holds ordinary files.
+        is_data = root.endswith(b"/.git/") or re.search(rb"/\.git/(modules|worktrees)/", root)
+        return bool(is_data) or b"/.git/" in path[len(root) - 1 :]
+
+    def is_control_name(self, name: bytes) -> bool:
+        """Return whether git obeys a file or folder of this name in a git folder."""
+        return any(self._matches(each, b"/.git/" + name) for _, each in self._kinds)
+
 
 class Roots:
     """Answers what may be done with a path, under rules that the broker can replace at any time."""

@@ -54,6 +54,7 @@ class Mediator(FileMediator):
     ) -> None:
         super().__init__(plan.files, broker)
         self.traps, self._launcher, self._has_devices = traps, launcher, plan.files.has_devices
+        self._own_handlers[launcher] = self._serve_launcher
         self._copies, self._registry = SocketCopies(launcher), Registry(plan.registry)
         self._objects = {kind: IpcObjects(kind) for kind in ("shm", "sem", "msg")}
         names = UnixNames(self._lookup, self.roots, self._namer, self._registry, plan.prefix)
@@ -80,7 +81,7 @@ class Mediator(FileMediator):
         for descriptor in (control.fileno(), *deaths, listener):  # requests come first
             poll.register(descriptor, select.POLLIN)
         while True:
-            has_chores = self._blocking or self._copies
+            has_chores = bool(self._blocking.threads or self._copies.held)
             for descriptor, events in poll.poll(TICK * 1000 if has_chores else None):
                 if descriptor == listener and events & select.POLLIN:
                     self.answer()
@@ -91,11 +92,6 @@ class Mediator(FileMediator):
                 with contextlib.suppress(OSError):  # the next tick tries again
                     self._copies.collect()
                 tick = now + TICK
-
-    def _handle(self, caller: Tracee, name: str, arguments: tuple[int, ...]) -> int | None:
-        if caller.thread == self._launcher:
-            return self._serve_launcher(caller, arguments)
-        return super()._handle(caller, name, arguments)
 
     def _fcntl(self, caller: Tracee, arguments: tuple[int, ...]) -> int | None:
         if arguments[1] & INT == fcntl.F_SETOWN:

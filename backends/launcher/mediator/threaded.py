@@ -60,10 +60,11 @@ class ThreadedMediator(FileMediator):
             self._has_listener.acquire()
             poll, tick = select.poll(), 0.0
             poll.register(self.traps.listener, select.POLLIN)
+            blocked = self._blocking.threads
             while True:
-                if not self._blocking or poll.poll(TICK * 1000):
+                if not blocked or poll.poll(TICK * 1000):
                     self.answer()
-                if self._blocking and (now := time.monotonic()) > tick:
+                if blocked and (now := time.monotonic()) > tick:
                     self._blocking.interrupt()
                     tick = now + TICK
         except BaseException as error:

@@ -15,12 +15,10 @@ _RESTART = 512  # ERESTARTSYS: the kernel runs the caller's handler, and restart
 
 class BlockingCalls:
     def __init__(self) -> None:
-        self._threads: dict[int, Tracee] = {}
+        self.threads: dict[int, Tracee] = {}
+        """The calls that are under way, by the thread that makes each."""
         self._lock = _thread.allocate_lock()
         signal.signal(INTERRUPTION, lambda *_: None)
-
-    def __bool__(self) -> bool:
-        return bool(self._threads)
 
     def start(self, caller: Tracee, work: Work) -> None:
         """`work` makes its call through ctypes, which does not retry after a signal."""
@@ -31,7 +29,7 @@ class BlockingCalls:
                 thread = _thread.start_new_thread(self._carry_out, (waiting, work))
             except RuntimeError:
                 raise failure(errno.ENOMEM) from None
-            self._threads[thread] = waiting
+            self.threads[thread] = waiting
             caller.handles.clear()
 
     def _carry_out(self, caller: Tracee, work: Work) -> None:
@@ -47,13 +45,13 @@ class BlockingCalls:
                 result = -(error.errno or errno.EIO)
             break
         with self._lock:
-            del self._threads[_thread.get_ident()]
+            del self.threads[_thread.get_ident()]
         caller.finish(result)
 
     def interrupt(self) -> None:
         """Those whose caller has died, or has a signal to handle."""
         with self._lock:
-            for thread, caller in self._threads.items():
+            for thread, caller in self.threads.items():
                 if _is_to_stop(caller):
                     signal.pthread_kill(thread, INTERRUPTION)
 
