@@ -13,6 +13,9 @@ workspace from the moment that it is made, at any depth:
     modules     A submodule's name may hold slashes, so any folder under `modules` may be a git
                 folder. Nothing may be renamed into there from elsewhere.
 
+Git writes its other files through any link. So none may be made in a git folder, except to a plain
+name beside it, and nothing may be renamed into one from elsewhere.
+
 None of these stops a removal, since git runs nothing because of a file that is gone.
 """
 
@@ -20,6 +23,8 @@ import re
 from collections.abc import Iterable
 
 from msgspec import Struct
+
+from stockade.policy import paths
 
 DRAFT_PREFIX = ".git-draft-"
 
@@ -71,6 +76,15 @@ def controls(rules: GitRules, step: str, path: str) -> bool:
     if step.endswith(("/hooks", "/remotes", "/branches")) and step != path:
         return bool(re.search(rules.hooks, path) and re.search(rules.containers, step))
     return (step == path or not step.endswith("/.git")) and bool(re.search(rules.judged, step))
+
+
+def is_in_git_folder(rules: GitRules, path: str) -> bool:
+    """Return whether the path is among git's own files. A checkout kept inside `.git` is not."""
+    if not (root := paths.nearest(path, rules.roots)):
+        return False
+    is_data = re.search(r"/\.git(\Z|/modules/|/worktrees/)", root)
+    is_named = paths.nearest(path, rules.other_git_dirs)
+    return bool(is_data or is_named) or "/.git/" in path[len(root.rstrip("/")) :].lower()
 
 
 def is_key(rules: GitRules, path: str) -> bool:

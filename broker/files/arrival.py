@@ -20,7 +20,7 @@ from collections.abc import Iterator
 import trio
 
 from stockade.broker.files.view import Location, View, folded
-from stockade.policy import paths
+from stockade.policy import git_paths, paths
 from stockade.policy.access import Widening
 from stockade.policy.decision import Consent
 from stockade.policy.needs import Capability, Need, PathNeed
@@ -48,6 +48,11 @@ def _is_git_container(view: View, path: str) -> bool:
     return any(re.search(pattern, name) for pattern in patterns for name in (path, path.lower()))
 
 
+def _is_in_git_folder(view: View, place: Location) -> bool:
+    git = view.survey.git
+    return bool(git and not place.is_private and git_paths.is_in_git_folder(git, place.judged))
+
+
 def _globs(view: View) -> list[Pattern]:
     return [pattern for pattern in view.policy.deny + view.policy.read_only if pattern.glob]
 
@@ -62,8 +67,10 @@ class Arrival:
             not place.is_private and bool(paths.nearest(place.judged, roots))
             for place in (source, destination)
         )
-        self.is_guarded = holds_protected_names(view, destination) or (
-            not destination.is_private and any(map(self._gains_matches, _globs(view)))
+        self.is_guarded = (
+            holds_protected_names(view, destination)
+            or _is_in_git_folder(view, destination)
+            or (not destination.is_private and any(map(self._gains_matches, _globs(view))))
         )
         self.may_be_renamed = not self.is_guarded and (self._is_from_inside or not is_to_inside)
 
@@ -137,6 +144,8 @@ class Arrival:
             return []
         if is_link and _is_git_container(view, path) and not path.endswith("/.git"):
             return None
+        if is_link and not is_named and _is_in_git_folder(view, place):
+            return None  # git on the host would write through it
         missing = view.survey.missing.values() if is_link else ()
         beneath = [name for name in missing if paths.within(folded(name), folded(path))]
         return [PathNeed(Capability.WRITE, name) for name in (path, *beneath)]
