@@ -53,8 +53,10 @@ def _objection(push: Push) -> str | None:
     if len(push.updates) > MAX_REFS:
         return f"One push may change at most {MAX_REFS} refs."
     for option in push.options:
+        # GitLab skips leading dots, and strips the spaces round each part.
+        plain = "".join(option.split()).lstrip(".").lower()
         for start, effect in _REFUSED_OPTIONS.items():
-            if option.strip().lower().startswith(start):
+            if plain.startswith(start):
                 return f"A push option that {effect} is not passed on."
     return None
 
