@@ -89,7 +89,7 @@ class Keeper(GuardedSandbox):
         """Which survivors are to be ended, and why. An order stays until they are dead."""
         self._waiting, self._listening = trio.CancelScope(), trio.Lock()
         self._progress, self._closed = trio.Event(), trio.Event()
-        self._is_stopped = self._is_doomed = self.has_survivors = self.is_over = False
+        self._is_doomed = self.has_survivors = self.is_over = False
         self.takes_commands = True
         """False once the sandbox has refused to start one."""
         self.mark: int | None = next(services.marks)
@@ -202,13 +202,13 @@ class Keeper(GuardedSandbox):
         if why.status is Status.LIMIT and self.mark and self.sandbox.exceeded():
             return  # the kernel counts for the whole sandbox, and that command is stopped for it
         lowest = self.mark or 0
-        self._is_doomed |= why in (NARROWED, SESSION_CLOSED)
-        self._is_stopped = not lowest  # no command may come in while everything is being ended
+        # With no command to spare, the sandbox goes too, and with it any that a search has missed.
+        self._is_doomed |= not lowest or why in (NARROWED, SESSION_CLOSED)
         self._order(lambda mark: mark > lowest or not lowest, why)
 
     @property
     def is_ending(self) -> bool:
-        return self._is_stopped or self._is_doomed or self.is_over
+        return self._is_doomed or self.is_over
 
     def stop_dependants(self, grant: Grant) -> None:
         self._withdraw(lambda permit: grant in permit.grants, GRANT_LAPSED)

@@ -6,6 +6,7 @@ import pytest
 import trio
 
 import stockade
+from stockade.broker.commands import marks
 from support.processes import eventually, run_into_timeout, started
 
 SERVER = """
@@ -153,6 +154,17 @@ async def test_survivors_keep_no_approval(scratch, open_session):
         assert await eventually(lambda: sleeping(scratch) == ["61", "62"])
         session.revoke(grant.id)
         assert await eventually(lambda: sleeping(scratch) == ["61"])
+
+
+@pytest.mark.parametrize("backend", ["linux"])
+async def test_survivors_that_no_search_finds_end_at_a_limit(scratch, open_session, monkeypatch):
+    monkeypatch.setattr(marks, "signal_selected", lambda *_: set())  # as a chain of forks can cause
+    async with open_session(keep_processes=True, limits={"processes": 10}) as session:
+        await session.run(AGENT)
+        many = "for n in $(seq 15); do sleep 72 & done\n"
+        await trio.to_thread.run_sync((scratch.workspace / "orders").write_text, many)
+        assert await eventually(lambda: not session._runner.has_processes)
+        assert scratch.running("sleep") == []
 
 
 async def test_without_the_key_a_result_says_what_was_ended(scratch, open_session):
