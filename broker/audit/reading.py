@@ -47,9 +47,13 @@ def _records_in(folder: str) -> Iterator[dict[str, Any]]:
 def verify(folder: str) -> tuple[int, list[str]]:
     """Check the hash chains. Return how many records are sound, and a sentence for each problem."""
     count, problems, mentioned = _verify_chain(folder)
-    for side in dict.fromkeys([*mentioned, *_sides(folder)]):
+    highest = max((int(side.rpartition("-")[2]) for side in mentioned), default=0)
+    # A writer passes over a side log only if it is locked, so each lower one was there too.
+    passed = [log.side_path(folder, number) for number in range(1, highest)]
+    for side in dict.fromkeys([*passed, *mentioned, *_sides(folder)]):
         more, found, _ = _verify_chain(side)
-        if side in mentioned and not (more or found):
+        is_gone = side in passed and not os.path.exists(f"{side}/{log.HEAD}")
+        if (is_gone or side in mentioned) and not (more or found):
             found = [f"{side} is missing or empty."]
         count, problems = count + more, problems + found
     return count, problems

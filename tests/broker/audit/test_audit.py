@@ -98,6 +98,22 @@ async def test_a_suspended_writer_blocks_neither_another_nor_verify(scratch, sta
     assert reading.verify(str(state))[1] == [f"{side} is missing or empty."]
 
 
+def test_the_loss_of_a_side_log_below_the_highest_shows(state):
+    side = state / "audit-side-1"
+    append(state, 1)
+    with contextlib.closing(log.AuditLog(str(state))) as writer:
+        with open(state / log.HEAD) as main:
+            fcntl.flock(main, fcntl.LOCK_EX)
+            writer.append({"event": "first"})
+            with open(side / log.HEAD) as first:
+                fcntl.flock(first, fcntl.LOCK_EX)
+                writer.append({"event": "second"})
+        writer.append({"event": "third"})
+    assert reading.verify(str(state)) == (4, [])
+    shutil.rmtree(side)
+    assert reading.verify(str(state))[1] == [f"{side} is missing or empty."]
+
+
 def test_half_a_line_from_a_killed_writer_is_dropped(state):
     append(state, 2)
     with (state / "audit-000001.jsonl").open("ab") as segment:
