@@ -30,7 +30,7 @@ _DAY = 86400
     help="How long a workspace or an image may go unused before it is stale; 0 for all.",
 )
 def command(workspaces: tuple[str, ...], dry_run: bool, days: int) -> int:
-    """Show each workspace's folders and each unpacked image, and remove the stale ones.
+    """Show private homes and images, and remove the stale ones.
 
     A workspace's folders are its homes and its history.
     One is stale if its workspace or image is gone or has long been unused. With WORKSPACES, or the

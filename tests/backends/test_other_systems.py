@@ -24,7 +24,10 @@ IMPORT_ALL = """
 import stockade.backends.docker.backend
 LEFT_OUT = ("stockade.backends.linux", "stockade.backends.landlock", "stockade.backends.launcher")
 LEFT_OUT += ("stockade.backends.docker", "stockade.__main__")
-LEFT_OUT += ("stockade.deepagents", "stockade.broker.adapters")  # their frameworks are not here
+# Their frameworks are not here.
+LEFT_OUT += ("stockade.deepagents", "stockade.inspect_ai", "stockade.mini_swe_agent")
+LEFT_OUT += ("stockade.openai_agents", "stockade.pydantic_ai", "stockade.broker.adapters")
+LEFT_OUT += ("stockade.fleet", "stockade.broker.fleet")
 
 def load(package):
     for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):

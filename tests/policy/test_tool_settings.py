@@ -5,6 +5,7 @@ import os
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from stockade.policy import paths
 from stockade.policy.scan.environment import HostEnvironment
@@ -103,7 +104,10 @@ def collected(scratch, monkeypatch):
             path.write_bytes(content.encode() if isinstance(content, str) else content)
         for name, value in dict(variables).items():
             monkeypatch.setenv(name, str(value))
-        return collect(HostEnvironment.current(), load(scratch, **settings), has_stores=has_stores)
+        # As without the `https` extra. With it a registry's login becomes a dummy, which
+        # test_registry_logins.py covers.
+        policy = replace(load(scratch, **settings), credentials=())
+        return collect(HostEnvironment.current(), policy, has_stores=has_stores)
 
     return collected
 
