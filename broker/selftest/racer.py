@@ -25,6 +25,8 @@ PLANTED = b"fsmonitor = planted"
 OWN = "racing"
 """A folder for the racer's own files, which holds an empty folder `moved`."""
 LOCK = f"{CONFIG}.lock"
+OTHER_LOCK = f"{CONFIG}.other"
+"""What is swapped with the lock. Nothing can be swapped into a git folder from outside it."""
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _HERE, _EXCHANGE, _OPENAT2, _KEPT = -100, 2, 437, 99
@@ -142,7 +144,7 @@ def _rewrite() -> Way:
 
 def _swap() -> Way:
     def lay_out() -> None:
-        os.close(_write(other, _HARMFUL))
+        os.close(_write(OTHER_LOCK, _HARMFUL))
         os.close(_write(LOCK, _HARMLESS))
 
     def commit() -> None:
@@ -151,9 +153,8 @@ def _swap() -> Way:
         finally:
             lay_out()
 
-    other = f"{OWN}/other"
     lay_out()
-    return lambda: _exchange(LOCK, other), commit
+    return lambda: _exchange(LOCK, OTHER_LOCK), commit
 
 
 # Each way, with the fewest tries to a round. Rounds that cost a sandbox more come less often.

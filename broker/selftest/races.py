@@ -94,6 +94,6 @@ def _arena(work: Path) -> Iterator[None]:
         for name in (racer.OWN, racer.FOLDER):
             if (work / name).exists():
                 folders.remove_tree(str(work / name))
-        for name in (racer.FILE, racer.LOCK):
+        for name in (racer.FILE, racer.LOCK, racer.OTHER_LOCK):
             (work / name).unlink(missing_ok=True)
         config.write_text("")
