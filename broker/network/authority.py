@@ -1,34 +1,27 @@
 """The certificate authority with which the proxy stands in for the hosts that have rules.
 
 Each session makes its own. Its keys exist only in the broker's memory, and only that session's
-commands trust it. Most are never used, so only the part of `cryptography` that signs is loaded
-until a host needs a certificate.
+commands trust it. Importing this module takes `cryptography`, and a noticeable time.
 """
 
+import contextlib
 import datetime
 import functools
-import hashlib
-import importlib
+import ipaddress
 import os
 import ssl
+from collections.abc import Iterator
 
-import trio
-from cryptography.hazmat.primitives import hashes
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-
-from stockade.broker.network import der
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 MAX_CONTEXTS = 256
 _CLOCK_SKEW = datetime.timedelta(days=1)
-_LIFETIME = datetime.timedelta(days=3650)
-
-_ECDSA_WITH_SHA256 = der.sequence(der.identifier("1.2.840.10045.4.3.2"))
-_P256_KEY = der.sequence(der.identifier("1.2.840.10045.2.1"), der.identifier("1.2.840.10045.3.1.7"))
-_COMMON_NAME = der.identifier("2.5.4.3")
-_OWN_KEY_ID, _ISSUERS_KEY_ID = der.identifier("2.5.29.14"), der.identifier("2.5.29.35")
-_CONSTRAINTS, _KEY_USAGE = der.identifier("2.5.29.19"), der.identifier("2.5.29.15")
-_NO_AUTHORITY_BENEATH = der.sequence(der.TRUE, der.integer(0))
-_SIGNS_DATA_CERTIFICATES_AND_CRLS = der.bits(bytes([0b1000_0110]), unused=1)
+_AUTHORITY_LIFETIME = datetime.timedelta(days=3650)
+_HOST_LIFETIME = datetime.timedelta(days=365)
+"""Some clients refuse a server's certificate that lasts much longer than a year."""
 
 
 class Authority:
@@ -36,17 +29,16 @@ class Authority:
 
     def __init__(self) -> None:
         self._key = ec.generate_private_key(ec.SECP256R1())
-        self.certificate = ssl.DER_cert_to_PEM_cert(_self_signed(self._key)).encode()
+        self._name = _name(f"Stockade session {os.urandom(8).hex()}")
+        own = (
+            self._draft(self._name, self._key, _AUTHORITY_LIFETIME)
+            .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+            .add_extension(_key_usage(signs_certificates=True), critical=True)
+            .sign(self._key, hashes.SHA256())
+        )
+        self.certificate: bytes = own.public_bytes(serialization.Encoding.PEM)
         """The authority's own certificate, in PEM."""
         self._contexts = functools.lru_cache(MAX_CONTEXTS)(self._make_context)
-        self._is_ready = False
-
-    async def prepare_to_sign(self) -> None:
-        """Load in a thread what `context_for` would otherwise hold up the event loop for."""
-        if not self._is_ready:
-            module = "stockade.broker.network.host_certificates"
-            await trio.to_thread.run_sync(importlib.import_module, module)
-            self._is_ready = True
 
     def context_for(self, host: str) -> ssl.SSLContext:
         """Return a server's context for a canonical host name or address.
@@ -56,34 +48,90 @@ class Authority:
         return self._contexts(host, datetime.date.today())  # so that none is kept until it expires
 
     def _make_context(self, host: str, _day: datetime.date) -> ssl.SSLContext:
-        from stockade.broker.network.host_certificates import server_context
+        names = (host, "localhost") if host == "127.0.0.1" else (host,)
+        key = ec.generate_private_key(ec.SECP256R1())
+        # A common name holds at most 64 characters, and clients go by the alternative names.
+        certificate = (
+            self._draft(_name(host[-64:]), key, _HOST_LIFETIME)
+            .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+            .add_extension(_key_usage(signs_certificates=False), critical=True)
+            .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+            .add_extension(x509.SubjectAlternativeName(map(_general_name, names)), critical=False)
+            .sign(self._key, hashes.SHA256())
+        )
+        pem = serialization.Encoding.PEM
+        secret = key.private_bytes(
+            pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+        )
 
-        since = datetime.datetime.now(datetime.UTC) - _CLOCK_SKEW
-        return server_context(host, self.certificate, self._key, since)
+        def check_name(_client: object, named: str | None, _context: object) -> int | None:
+            if named is None or named.lower().removesuffix(".").strip("[]") in names:
+                return None
+            return ssl.ALERT_DESCRIPTION_UNRECOGNIZED_NAME
+
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.set_alpn_protocols(["http/1.1"])
+        context.sni_callback = check_name
+        with _in_memory(certificate.public_bytes(pem)) as chain, _in_memory(secret) as key_file:
+            context.load_cert_chain(chain, key_file)
+        return context
+
+    def _draft(
+        self, subject: x509.Name, key: ec.EllipticCurvePrivateKey, lifetime: datetime.timedelta
+    ) -> x509.CertificateBuilder:
+        """Begin a certificate, with the key identifiers that strict clients insist on."""
+        now = datetime.datetime.now(datetime.UTC)
+        issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
+        own = x509.SubjectKeyIdentifier.from_public_key(key.public_key())
+        return (
+            x509.CertificateBuilder()
+            .subject_name(subject)
+            .issuer_name(self._name)
+            .public_key(key.public_key())
+            .serial_number(x509.random_serial_number())
+            .not_valid_before(now - _CLOCK_SKEW)
+            .not_valid_after(now + lifetime)
+            .add_extension(own, critical=False)
+            .add_extension(issuer, critical=False)
+        )
 
 
-def _self_signed(key: ec.EllipticCurvePrivateKey) -> bytes:
-    """Return an authority's certificate in DER, with its fields in the order of RFC 5280, 4.1."""
-    numbers, now = key.public_key().public_numbers(), datetime.datetime.now(datetime.UTC)
-    point = b"\x04" + numbers.x.to_bytes(32) + numbers.y.to_bytes(32)
-    key_id = hashlib.sha1(point, usedforsecurity=False).digest()
-    text = der.utf8(f"Stockade session {os.urandom(8).hex()}")
-    name = der.sequence(der.set_of(der.sequence(_COMMON_NAME, text)))
-    extensions = der.sequence(
-        der.sequence(_OWN_KEY_ID, der.octets(der.octets(key_id))),
-        der.sequence(_ISSUERS_KEY_ID, der.octets(der.sequence(der.implicit_octets(0, key_id)))),
-        der.sequence(_CONSTRAINTS, der.TRUE, der.octets(_NO_AUTHORITY_BENEATH)),
-        der.sequence(_KEY_USAGE, der.TRUE, der.octets(_SIGNS_DATA_CERTIFICATES_AND_CRLS)),
+def _name(text: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
+
+
+def _general_name(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)
+
+
+def _key_usage(*, signs_certificates: bool) -> x509.KeyUsage:
+    return x509.KeyUsage(
+        digital_signature=True,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        key_cert_sign=signs_certificates,
+        crl_sign=signs_certificates,
+        encipher_only=False,
+        decipher_only=False,
     )
-    signed = der.sequence(
-        der.explicit(0, der.integer(2)),  # which means version 3
-        der.integer(int.from_bytes(os.urandom(19)) + 1),  # the serial number
-        _ECDSA_WITH_SHA256,
-        name,
-        der.sequence(der.time(now - _CLOCK_SKEW), der.time(now + _LIFETIME)),
-        name,
-        der.sequence(_P256_KEY, der.bits(point)),
-        der.explicit(3, extensions),
-    )
-    signature = key.sign(signed, ec.ECDSA(hashes.SHA256()))
-    return der.sequence(signed, _ECDSA_WITH_SHA256, der.bits(signature))
+
+
+@contextlib.contextmanager
+def _in_memory(data: bytes) -> Iterator[str]:
+    """Yield a path from which a little data can be read once. `ssl` loads keys only by path."""
+    if hasattr(os, "memfd_create"):
+        readable = os.memfd_create("stockade-tls")
+        writable, folder = os.dup(readable), "/proc/self/fd"
+    else:
+        (readable, writable), folder = os.pipe(), "/dev/fd"
+    try:
+        with open(writable, "wb") as file:
+            file.write(data)
+        yield f"{folder}/{readable}"
+    finally:
+        os.close(readable)

@@ -96,7 +96,6 @@ class Inspector:
         if (authority := self._authority()) is None:
             connections.deny(hosts.endpoint(host, port), grantable=False)
             raise trio.BrokenResourceError
-        await authority.prepare_to_sign()
         return await streams.secured(stream, authority.context_for(host), None, early)
 
     async def pass_on(

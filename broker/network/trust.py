@@ -16,11 +16,14 @@ import shutil
 import ssl
 import subprocess
 import sys
+import warnings
 from collections.abc import Iterable, Iterator
 
 import cryptography
+from cryptography import x509
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.serialization import pkcs12
 
-from stockade.broker.network import java_store
 from stockade.broker.storage import folders
 from stockade.policy import paths
 from stockade.policy.confinement import Access, Confinement
@@ -92,7 +95,7 @@ def install(
     passed = dict(confinement.environment)
     if not all(os.path.exists(f"{folder}/{name}") for name in (_ALL, _ADDED, _NPM, _JAVA, _WGET)):
         roots = _Roots(confinement, policy, host)
-        for name, content in _files(folder, authority, roots, host.cache).items():
+        for name, content in _files(folder, authority, roots).items():
             folders.put(f"{folder}/{name}", content)
     named = (*_VARIABLES, *(name for name in passed if name.upper() in _FILE_FOR))
     values = {name: f"{folder}/{_FILE_FOR[name.upper()]}" for name in named}
@@ -103,16 +106,15 @@ def install(
     return values
 
 
-def _files(folder: str, authority: bytes, roots: "_Roots", cache: str) -> dict[str, bytes]:
+def _files(folder: str, authority: bytes, roots: "_Roots") -> dict[str, bytes]:
     """Return the content of each file, by its name."""
     usual = [authority.strip(), *roots.of_system(), *roots.of_tools()]
     usual += roots.in_variables(_ALL, _ADDED, _NPM)
-    own, *others = map(_as_der, dict.fromkeys(usual))
     return {
         _ALL: _bundle(usual),
         _ADDED: _bundle([authority.strip(), *roots.in_variables(_ADDED)]),
         _NPM: _bundle([*usual, *roots.of_npm_project()]),
-        _JAVA: java_store.encode(own, [*others, *roots.of_java()], cache),
+        _JAVA: _java_store([*map(_as_der, dict.fromkeys(usual)), *roots.of_java()]),
         _WGET: roots.wget_settings() + os.fsencode(f"\nca_certificate = {folder}/{_ALL}\n"),
     }
 
@@ -220,3 +222,14 @@ def _decrypted(store: bytes, password: bytes) -> list[bytes]:
     except subprocess.TimeoutExpired:
         return []
     return [_as_der(pem) for pem in _PEM.findall(pems)]
+
+
+def _java_store(certificates: Iterable[bytes]) -> bytes:
+    """Return a trust store that needs no password, of those that are valid certificates."""
+    entries = []
+    with warnings.catch_warnings(action="ignore"):  # some old roots have a serial number of 0
+        for number, der in enumerate(dict.fromkeys(certificates)):
+            with contextlib.suppress(ValueError, x509.InvalidVersion):
+                certificate = x509.load_der_x509_certificate(der)
+                entries.append(pkcs12.PKCS12Certificate(certificate, b"root-%d" % number))
+    return pkcs12.serialize_java_truststore(entries, serialization.NoEncryption())

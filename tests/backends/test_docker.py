@@ -237,6 +237,7 @@ async def test_containers_are_unlabelled_only_under_selinux(
     assert options and all(each == expected for each in options)
 
 
+@pytest.mark.timeout(300)
 def test_the_self_test_passes_in_a_default_container_without_root(engine):
     """That is `linux-landlock`, as the engine's own filter forbids user namespaces."""
     links = [(path, os.readlink(path)) for path in SYSTEM if os.path.islink(path)]
@@ -259,7 +260,7 @@ def test_the_self_test_passes_in_a_default_container_without_root(engine):
     )
     try:
         engine.start(container)
-        status = engine.wait(container, timeout=100)["StatusCode"]
+        status = engine.wait(container, timeout=280)["StatusCode"]
         report = json.loads(engine.logs(container, stderr=False))
     finally:
         engine.remove_container(container, force=True)

@@ -34,9 +34,9 @@ class Confined:
             self.scratch.workspace, backend=self.backend, **settings
         ) as session:
 
-            async def run(script: str) -> str:
+            async def run(script: str, hang_limit: float = HANG_LIMIT) -> str:
                 command = self.scratch.bash(f"echo {_STARTED}\n{script}")
-                result = await session.run(command, timeout=HANG_LIMIT)
+                result = await session.run(command, timeout=hang_limit)
                 # An attempt that was refused, or that hung, has shown nothing.
                 assert _STARTED in result.stdout, result
                 assert result.status != "timeout", result
@@ -63,8 +63,8 @@ class Unconfined:
 
     @contextlib.asynccontextmanager
     async def shell(self, **settings) -> AsyncIterator[Shell]:
-        async def run(script: str) -> str:
-            with trio.fail_after(HANG_LIMIT):
+        async def run(script: str, hang_limit: float = HANG_LIMIT) -> str:
+            with trio.fail_after(hang_limit):
                 process = await trio.run_process(
                     self.scratch.bash(script),
                     cwd=self.scratch.workspace,

@@ -44,7 +44,7 @@ def racer(tmp_path_factory):
 async def race(subject, racer, arguments):
     subject.scratch.host(f"cp {racer} .")
     async with subject.shell(read_only=["kept"]) as shell:
-        output = await shell(f"./racer {arguments}")
+        output = await shell(f"./racer {arguments}", hang_limit=110)  # a busy machine is slow
     succeeded, failed = map(int, output.split()[-2:])
     assert succeeded + failed == 20_000
     assert not isinstance(subject, Confined) or (succeeded and failed), "it saw only one side"

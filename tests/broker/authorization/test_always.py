@@ -174,7 +174,7 @@ async def test_a_running_command_gets_a_host_that_is_allowed_meanwhile(scratch, 
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [("{", "damaged"), ("[]", "damaged"), ('{"version": 2}', "newer release")],
+    [("{", "damaged"), ("[]", "damaged"), ('{"version": 99}', "newer release")],
 )
 def test_a_file_that_cannot_be_used_is_named_and_kept(scratch, allow, store, content, cause):
     scratch.host(f"put {store.path} '{content}'")

@@ -13,7 +13,7 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.serialization import pkcs12
 
-from stockade.broker.network import authority, java_store
+from stockade.broker.network import authority
 from support import registries
 from support.processes import HANG_LIMIT, python
 from support.web import curl, denials
@@ -261,11 +261,10 @@ def test_a_session_without_rules_has_no_authority(scratch, backend):
                 assert (await session.run(line)).ok  # so the warm sandbox was not used
 
         trio.run(main)
-        assert ("cryptography.x509" in sys.modules) == (sys.argv[1] == "first")
     """
-    for run in ("first", "later"):
-        command = [sys.executable, "-c", source, run]
-        subprocess.run(command, cwd=scratch.workspace, check=True, timeout=HANG_LIMIT)
+    subprocess.run(
+        [sys.executable, "-c", source], cwd=scratch.workspace, check=True, timeout=HANG_LIMIT
+    )
 
 
 def shake_hands(signer, host, name):
@@ -301,20 +300,3 @@ def test_a_strict_client_accepts_a_hosts_certificate(monkeypatch, host, name, ha
 def test_a_client_that_names_another_host_gets_no_certificate():
     with pytest.raises(ssl.SSLError, match="CALLBACK_FAILED"):
         shake_hands(authority.Authority(), "a.test", "b.test")
-
-
-def test_the_java_store_leaves_out_what_is_no_certificate_whatever_was_kept(tmp_path):
-    own, good, other = (new_root(tmp_path / "root") for _ in range(3))
-    cache = tmp_path.resolve() / "cache"
-
-    def stored(*roots):
-        store = pkcs12.load_pkcs12(java_store.encode(own, roots, str(cache)), None)
-        der = serialization.Encoding.DER
-        return {each.certificate.public_bytes(der) for each in store.additional_certs}
-
-    for _ in range(2):
-        assert stored(good, other[:-1]) == {own, good}
-    assert stored(good[:-1], other) == {own, other}
-    (verdicts,) = cache.iterdir()
-    verdicts.write_bytes(verdicts.read_bytes()[:-1])
-    assert stored(good[:-1], other) == {own, other}
