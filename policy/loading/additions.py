@@ -4,7 +4,8 @@ They depend on the rest of the policy, since they must not stop anything that wo
 
 - A host that is allowed whole gets no `http` rule, and so stays a tunnel.
 - A login that nobody has approved gets a route, which asks, only where its host would have asked
-  anyway. A registry that is allowed already goes on being used without the login.
+  anyway. A registry that is allowed already goes on being used without the login, as is one that
+  no setting names: a login to npm's default registry is mostly for publishing.
 - Without the `https` extra they are left out, and the session starts all the same.
 """
 
@@ -29,8 +30,6 @@ from stockade.policy.settings import Settings, given
 
 SOURCE = "your npm or pip settings"
 """How `stockade policy show` cites a login that has not been approved."""
-PUBLIC_REGISTRIES = ("registry.npmjs.org", "registry.yarnpkg.com")
-"""A login to these is mostly for publishing, so installing from them does not ask to use it."""
 
 
 def layers_for(
@@ -41,7 +40,8 @@ def layers_for(
         return [], []
     kinds = (Kind.DOWNLOAD, Kind.HTTP, Kind.GIT, Kind.REGISTRY)
     entries = [e for e in entries if e.kind in kinds and not remembered.problem_with(e)]
-    found, notices = [login.route for login in registries.usable(host, policy)], []
+    usable = registries.usable(host, policy)
+    found, notices = [login.route for login in usable], []
     if (entries or found) and importlib.util.find_spec("cryptography") is None:
         useless = [entry for entry in entries if _is_inspected(policy, entry)]
         notices = [
@@ -55,6 +55,9 @@ def layers_for(
     named = hosts.HostRules(entry.resource for entry in entries if entry.kind is Kind.REGISTRY)
     approved = [replace(route, effect="allow") for route in found if named.match(*route.endpoint)]
     offered = [r for r in found if not named.match(*r.endpoint) and _is_offered(policy, r)]
+    if offered:
+        in_use = registries.installed_from(host, policy.anchor, usable)
+        offered = [route for route in offered if route in in_use]
     logins = [route for route in (*policy.credentials, *approved) if route.secret_from]
     allowed = Settings(
         http=tuple(_http_rules(policy, entries, logins)) or None,
@@ -80,9 +83,7 @@ def _reaching(policy: Policy, host: str, port: int) -> Effect:
 
 def _is_offered(policy: Policy, route: Route) -> bool:
     return (
-        policy.approval is not Approval.NEVER
-        and route.endpoint[0] not in PUBLIC_REGISTRIES
-        and _reaching(policy, *route.endpoint) is Effect.ASK
+        policy.approval is not Approval.NEVER and _reaching(policy, *route.endpoint) is Effect.ASK
     )
 
 

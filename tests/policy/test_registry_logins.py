@@ -8,7 +8,6 @@ import pytest
 from msgspec.structs import replace
 
 from stockade.policy.decision import decide
-from stockade.policy.loading import additions
 from stockade.policy.loading.remembered import Entry, Kind, Store
 from stockade.policy.needs import HttpNeed
 from stockade.policy.scan.environment import HostEnvironment
@@ -32,6 +31,7 @@ def plain_environment(scratch, monkeypatch):
     for name in set(os.environ) - {"HOME"}:
         monkeypatch.delenv(name)
     monkeypatch.setenv("PATH", "/usr/bin:/bin")
+    (scratch.workspace / ".npmrc").write_text("@corp:registry=https://r.test/npm/\n")
 
 
 @pytest.fixture
@@ -134,7 +134,7 @@ def test_no_file_in_or_above_the_workspace_supplies_a_login(scratch, put):
     put(".npmrc", TOKEN)
     [route] = load(scratch).credentials
     put("OTHER", "another secret")
-    scratch.host("put .npmrc '//r.test/npm/:_authToken=${OTHER}'; cp .npmrc ..")
+    scratch.host("echo '//r.test/npm/:_authToken=${OTHER}' >>.npmrc; cp .npmrc ..")
     assert load(scratch).credentials == (route,)
     put("NPM_CONFIG_USERCONFIG", f"{scratch.workspace}/.npmrc")
     assert load(scratch).credentials == ()
@@ -154,7 +154,7 @@ def test_a_secret_is_read_anew_and_only_for_its_own_host(scratch, put):
     [
         ("r.test", {"hosts": ["r.test"]}),
         ("r.test", {"approval": "never"}),
-        (additions.PUBLIC_REGISTRIES[0], {}),
+        ("only-published-to.test", {}),
     ],
 )
 def test_a_login_adds_no_question_where_there_was_none(scratch, put, remember, host, settings):

@@ -93,6 +93,28 @@ def usable(host: Host, policy: Policy) -> list[Login]:
     return [login for login in found if login.place not in passed]
 
 
+def installed_from(host: Host, workspace: str, found: Iterable[Login]) -> list[Route]:
+    """Return the routes of the logins whose registry a setting names, the user's or the project's.
+
+    A command can write the project's, but that only decides whether the user is asked.
+    """
+    user, urls = User(host.home, host.environ), []
+    for row, _ in REGISTRY_FILES:
+        paths = [reading.own_path(user, row)]
+        paths += [f"{workspace}/.npmrc"] if row.format is formats.NPMRC else []
+        for path in paths:
+            with contextlib.suppress(ValueError, RecursionError):
+                tree = reading.parsed(row, filesystem.read_regular(path, reading.LARGEST) or b"")
+                tree = _expanded(tree, host.environ) if row.format is formats.NPMRC else tree
+                urls += [str(url) for key, url in tree.items() if "registr" in str(key).lower()]
+    urls += [url for name, url in host.environ.items() if name.lower().endswith("registry")]
+    return [
+        login.route
+        for login in found
+        if not login.key or any(login.route.authority in url for url in urls)
+    ]
+
+
 def logins(user: User, trusted: Callable[[str], str | None]) -> Iterator[Login]:
     """Yield every login that a route can carry. An unreadable or malformed file has none.
 
