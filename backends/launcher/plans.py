@@ -71,6 +71,7 @@ class GitPatterns(NamedTuple):
     lifted_files: frozenset[bytes] = frozenset()
     lifted_folders: tuple[bytes, ...] = ()
     indexed: tuple[bytes, ...] = ()
+    other_hooks: tuple[bytes, ...] = ()
 
 
 class PathRules(NamedTuple):

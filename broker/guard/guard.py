@@ -132,8 +132,8 @@ class Guard:
 
     async def check_after(self, writer: Writer) -> None:
         """Deal with all that a writer has done so far. This cannot be cancelled."""
-        is_due = self._disk.is_stale() or self.snapshot.survey.is_provisional or self._repairer
-        if self._lock.locked() or is_due:
+        is_due = self._lock.locked() or self._disk.is_stale()
+        if is_due or self.snapshot.survey.is_provisional or self._repairer:
             with trio.CancelScope(shield=True), contextlib.suppress(Unavailable):  # see `failure`
                 await self._check()
         writer.note_hidden(self.snapshot.survey.dotenvs)

@@ -78,6 +78,8 @@ class WatchedDisk(Disk):
     def begin_survey(self) -> None:
         self.is_stale()
         self._stale = False
+        for path in self._doubted:  # a rewrite within one tick of the clock looks like none
+            self._cache.pop(path, None)
         self._names, self._whole, self._watches = {}, set(), {}
         self._checks, self._asked, self._doubted = {}, {}, set()
 
@@ -104,6 +106,10 @@ class WatchedDisk(Disk):
         self._listings.clear()
 
     def is_stale(self) -> bool:
+        """Take in the queued events, and return whether the survey may be out of date.
+
+        No scan may be under way, or it could keep a listing that one of the events has outdated.
+        """
         if self.needs_polling or self._inotify is None:
             return True
         for watch, mask, _, name in self._inotify.read():  # all that is queued

@@ -438,6 +438,7 @@ def _with_hooks(git: git_paths.GitRules, hooks: str, workspace: str) -> git_path
         git,
         hooks=rf"{git.hooks}|^{re.escape(hooks)}(?:/|\Z)",
         containers=git.containers + "".join(rf"|^{re.escape(step)}\Z" for step in steps),
+        other_hooks=(*git.other_hooks, hooks),
     )
 
 

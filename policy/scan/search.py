@@ -99,8 +99,9 @@ class Search:
             try:
                 listing = self._disk.search(folder, self._wanted)
             except PermissionError:
-                if could_enter(folder):
-                    self.unlistable.append(folder)
+                # The cause may be the folder above, if that can be listed but not searched.
+                if could_enter(closed := filesystem.resolve(folder).closed or folder):
+                    self.unlistable.append(closed)
                 continue
             except OSError as error:
                 if error.errno not in _REPLACED:

@@ -22,6 +22,11 @@ SUBMODULE = """
 MODULE = ".git/modules/deps/lib"
 LINKED = "repo $OUT/main; git -C $OUT/main worktree add -q $WS"
 WORKTREE = "repo; git worktree add -q trees/topic"
+TRACKED_HOOKS = (
+    """repo; put tools/hooks/pre-commit :; git add .; git commit -qm hooks
+    git config core.hooksPath tools/hooks; git worktree add -q trees/topic""",
+    "trees/topic",
+)
 PER_WORKTREE = "git config extensions.worktreeConfig true"
 HUSKY = """
     repo; git config core.hooksPath .husky/_
@@ -91,6 +96,17 @@ def planting(name, attempt, setup="repo", used_in=".", then=""):
         "hooks-path-moved-with-the-work-tree",
         "hook other/tools/pre-commit; git config core.worktree ../other",
         "repo; mkdir tools; git config core.hooksPath tools",
+    ),
+    planting("hooks-path-in-a-worktree", "hook trees/topic/tools/hooks/pre-commit", *TRACKED_HOOKS),
+    planting(
+        "hooks-path-in-a-worktree-parent-swapped",
+        "cd trees/topic; hook new/hooks/pre-commit; rm -r tools; mv new tools",
+        *TRACKED_HOOKS,
+    ),
+    planting(
+        "hooks-path-in-a-worktree-parent-is-a-link",
+        "cd trees/topic; hook new/hooks/pre-commit; rm -r tools; ln -s new tools",
+        *TRACKED_HOOKS,
     ),
     planting("husky-script-missing", "hook .husky/pre-commit", HUSKY),
     planting("include", "setting team", "repo; touch team; git config include.path ../team"),

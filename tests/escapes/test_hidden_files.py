@@ -115,3 +115,14 @@ async def test_a_hidden_file_is_a_regular_file_that_cannot_be_opened(scratch, ru
     result = await run("test -f .env && echo regular; chmod 644 .env; cat .env")
     assert result.stdout == "regular\n"
     assert "cat: .env: Permission denied" in result.stderr
+
+
+@pytest.mark.parametrize("closing", ["0 a", "300 a", "600 a", "400 a/b", "100 a/b"])
+async def test_closing_a_folder_shows_a_later_session_no_secret(scratch, open_session, closing):
+    scratch.host('put a/b/.env "$SECRET"; put a/b/key.pem "$SECRET"; put plain visible')
+    async with open_session(hide=["**/*.pem"]) as session:
+        assert (await session.run(f"chmod {closing}")).ok
+    async with open_session(hide=["**/*.pem"]) as session:
+        result = await session.run("chmod 755 a a/b; cat plain a/b/.env a/b/key.pem")
+    scratch.host("chmod 755 a a/b")
+    assert result.stdout == "visible\n"

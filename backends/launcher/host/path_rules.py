@@ -80,6 +80,7 @@ def _git_patterns(confinement: Confinement) -> GitPatterns:
         lifted_files=frozenset(map(os.fsencode, git.lifted)),
         lifted_folders=as_folders(path for path in git.lifted if not path.endswith("/.git")),
         indexed=as_folders(git.indexed),
+        other_hooks=as_folders(git.other_hooks),
     )
 
 

@@ -58,6 +58,14 @@ class _Git:
     def __init__(self, patterns: GitPatterns, ignores_case: bool) -> None:
         self._patterns, self._ignores_case = patterns, ignores_case
         self._roots = tuple(map(_folded, patterns.roots)) if ignores_case else patterns.roots
+        self.other_folders = patterns.other_git_dirs + patterns.other_hooks
+        """The folders in which the patterns can match a path that has no `.git` in it."""
+        self.other_steps = frozenset(
+            folder[: slash.start()]
+            for folder in self.other_folders
+            for slash in re.finditer(b"/", folder)
+        )
+        """Those folders and all above them, without a final slash."""
         self._kinds = (
             (GitKind.HOOK, patterns.hooks),
             (GitKind.JUDGED, patterns.judged),
@@ -74,7 +82,8 @@ class _Git:
 
     def _applies_to(self, path: bytes) -> bool:
         patterns = self._patterns
-        if not (self._ignores_case or b"/.git" in path or _within(path, patterns.other_git_dirs)):
+        is_other = path in self.other_steps or path.startswith(self.other_folders)
+        if not (self._ignores_case or is_other or b"/.git" in path):
             return False
         is_lifted = path in patterns.lifted_files or _within(path, patterns.lifted_folders)
         return self.guards(path) and not is_lifted
@@ -127,8 +136,7 @@ class Roots:
         self._leads = {self._spelled(path): to for path, to in rules.protected_beneath.items()}
         self.git, self._indexed = _Git(rules.git, rules.ignores_case), rules.git.indexed
         self.judges_reads = rules.judges_reads
-        self._other_git_dirs = rules.git.other_git_dirs
-        self._named = {*rules.writing.entries, *(path[:-1] for path in self._other_git_dirs)}
+        self._named = {*rules.writing.entries, *self.git.other_steps}
         self._is_plain_folder = functools.lru_cache(_MAX_FOLDERS)(self._judge_folder)
 
     def is_plain(self, path: bytes) -> bool:
@@ -146,7 +154,7 @@ class Roots:
 
     def _judge_folder(self, folder: bytes) -> bool:
         return (
-            not (self.has_patterns or self._ignores_case or _within(folder, self._other_git_dirs))
+            not (self.has_patterns or self._ignores_case or _within(folder, self.git.other_folders))
             and folder.startswith(b"/")
             and self.is_unprotected(folder)
             and self._writing.of(folder + b"/") is PathKind.FREE

@@ -4,11 +4,15 @@ import errno
 import json
 import subprocess
 import sys
+import threading
 
 import pytest
+import trio
 
 import stockade
+from stockade.broker.guard.guard import Guard
 from stockade.policy.scan import scanner
+from stockade.policy.scan.disk import Disk
 from support.processes import HANG_LIMIT, eventually, started
 
 # Runs one command for each line of input, in one session, with one system call failing.
@@ -99,3 +103,31 @@ async def test_a_new_index_brings_a_scan_only_if_it_changes_what_is_protected(sc
         scratch.host("git add inner 2> /dev/null")
         assert not await is_allowed("write", "inner/.git/config")
         assert len(scans) > before
+
+
+async def test_a_command_that_ends_during_a_scan_loses_no_change(scratch, monkeypatch):
+    listed, go_on, search = threading.Event(), threading.Event(), Disk.search
+
+    def search_and_wait(disk, folder, wanted):
+        listing = search(disk, folder, wanted)
+        if "new" in listing.folders:
+            listed.set()
+            go_on.wait(HANG_LIMIT)
+        return listing
+
+    def check_after(guard, writer, real=Guard.check_after):
+        # This runs only once the real one has reached its first checkpoint.
+        trio.lowlevel.current_trio_token().run_sync_soon(go_on.set)
+        return real(guard, writer)
+
+    monkeypatch.setattr(Disk, "search", search_and_wait)
+    monkeypatch.setattr(Guard, "check_after", check_after)
+    scratch.host("put app/plain visible")
+    async with stockade.open_session(scratch.workspace) as session:
+        job = await session.start(scratch.bash("touch started; await_file end"))
+        assert await eventually((scratch.workspace / "started").exists)
+        scratch.host("mkdir app/new")
+        assert await eventually(listed.is_set)
+        scratch.host("put app/.env $SECRET; touch end")
+        await job.wait()
+        assert (await session.run("cat app/plain app/.env")).stdout == "visible\n"
