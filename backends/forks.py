@@ -3,17 +3,31 @@
 A fork copies every descriptor, and close-on-exec does not help a child that never calls `exec`.
 While it lived, a job would get no EOF and the janitor would not notice the broker's death. So in
 the child each descriptor that is noted here becomes /dev/null. Its number stays taken, since the
-objects that the child inherits may still close it.
+objects that the child inherits may still close it. A backend's own forks are exempt, since it
+hands these descriptors to its processes.
 """
 
 import contextlib
 import os
 import socket
 import threading
+from collections.abc import Iterator
+from contextvars import ContextVar
 
 _lock = threading.RLock()
 _noted: dict[int, tuple[int, int]] = {}
 """The device and inode that each number had. A number that has been reused no longer matches."""
+_is_backend_call = ContextVar("is_backend_call", default=False)
+
+
+@contextlib.contextmanager
+def by_backend() -> Iterator[None]:
+    """Let a fork that is made in the block keep every descriptor. `preexec_fn` makes one too."""
+    token = _is_backend_call.set(True)
+    try:
+        yield
+    finally:
+        _is_backend_call.reset(token)
 
 
 def withhold(descriptor: int) -> int:
@@ -50,6 +64,8 @@ def refuse_if_inherited(owner: int) -> None:
 def _let_go() -> None:
     global _lock
     _lock = threading.RLock()
+    if _is_backend_call.get():
+        return
     with contextlib.suppress(OSError), open(os.devnull, "r+b", 0) as nothing:
         for descriptor, identity in _noted.items():
             with contextlib.suppress(OSError):

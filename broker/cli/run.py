@@ -50,8 +50,13 @@ def command(
     if bool(argv) == (line is not None):
         raise click.UsageError("Give either a command after `--`, or a shell line with -c.")
     action = Run(argv if line is None else line)
+    begun = trio.Event()
     try:
-        result, may_explain = trio.run(_run, action, flags, as_json, suggest)
+        result, may_explain = trio.run(_run, action, flags, as_json, suggest, begun)
+    except OSError as error:
+        if begun.is_set():
+            raise
+        result, may_explain = unavailable(error), False  # the event loop takes descriptors too
     except PolicyError as error:
         result, may_explain = Result(Status.INVALID, "invalid_policy", str(error)), False
     if as_json:
@@ -86,9 +91,10 @@ def _advise(result: Result, flags: dict[str, Any], *, with_lines: bool, with_fil
 
 
 async def _run(
-    action: Run, flags: dict[str, Any], as_json: bool, suggest: bool
+    action: Run, flags: dict[str, Any], as_json: bool, suggest: bool, begun: trio.Event
 ) -> tuple[Result, bool]:
     """Return the result, and whether to tell the person that `--explain` may say more."""
+    begun.set()
     async with contextlib.AsyncExitStack() as stack:
         try:
             session, console = await stack.enter_async_context(attended.session(flags))

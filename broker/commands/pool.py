@@ -10,7 +10,7 @@ import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stockade.backends import registry
+from stockade.backends import forks, registry
 from stockade.backends.interface import (
     Adapting,
     Backend,
@@ -219,7 +219,8 @@ class Pool:
                     os.mkdir(own_folder := f"{self._site.folder}/trust-{os.urandom(4).hex()}")
                     undo.callback(folders.remove_tree, own_folder)
                 whole = await trio.to_thread.run_sync(self._trusting, whole, folder or own_folder)
-            sandbox = await backend.open(_extended(whole, proxy, own_folder), port)
+            with forks.by_backend():
+                sandbox = await backend.open(_extended(whole, proxy, own_folder), port)
             undo.pop_all()
         is_fixed = proxy.is_on_host and not can_redirect(backend)
         return PooledSandbox(sandbox, backend.name, confinement, pipes, proxy, own_folder, is_fixed)
@@ -236,7 +237,8 @@ class Pool:
 
     def _backend(self, name: str) -> Backend:
         if name not in self._backends:
-            self._backends[name] = registry.load(name)(self._site)
+            with forks.by_backend():
+                self._backends[name] = registry.load(name)(self._site)
         return self._backends[name]
 
     async def aclose(self) -> None:

@@ -133,6 +133,7 @@ class Process:
                 stdin, ours = forks.pipe()
                 stack.callback(os.close, stdin)
                 self._stdin = trio.lowlevel.FdStream(ours)
+            stack.enter_context(forks.by_backend())
             self._sandbox.start(
                 Command(
                     argv,

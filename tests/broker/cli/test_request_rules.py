@@ -221,7 +221,8 @@ def test_nothing_is_advised_that_would_not_work(rules, resource, said):
 
 
 def test_the_advice_for_a_registrys_login_approves_it(scratch, rules):
-    (scratch.home / ".npmrc").write_text(f"//npm.test/:_authToken={scratch.secret}\n")
+    settings = f"registry=https://npm.test/\n//npm.test/:_authToken={scratch.secret}\n"
+    (scratch.home / ".npmrc").write_text(settings)
 
     def effects():
         shown = invoke(policy.show, "--json").stdout
