@@ -84,9 +84,10 @@ _MISREAD = re.compile(
 )
 
 # Most lines are only words, redirections and operators, which take no parser to tell apart.
-_WORD = r"""(?:[\w./:,+@%=-]|'[^']*'|"[^"$`\\]*")++"""
+_WORD = r"""(?>(?:[\w./:,+@%=-]++|'[^']*'|"[^"$`\\]*")+)"""
 _SIMPLE_COMMAND = re.compile(
-    rf" *([\w./-]++(?: +(?![12]>){_WORD})*+)(?: +(?:2>&1|[12]?>>? *{_WORD}))*+ *(&&|\|\|?|;|\n|\Z)"
+    rf" *([\w./-]++(?>(?: +(?![12]>){_WORD})*))"
+    rf"(?>(?: +(?:2>&1|[12]?>>? *{_WORD}))*) *(&&|\|\|?|;|\n|\Z)"
 )
 _WORDS, _QUOTED = re.compile(_WORD), re.compile(r"""(['"])(.*?)\1""", re.DOTALL)
 

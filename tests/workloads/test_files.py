@@ -22,7 +22,7 @@ from support.workload import Workload, assert_ok, each
         "beside-protected-files",
         """
         rename app/code lib/code; ln lib/code app/link
-        rename .vscode/notes notes; rename notes .git/notes
+        rename .vscode/notes notes; mv notes .git/notes
         """,
         setup="repo; mkdir lib; put app/.env x; touch app/code; put .vscode/tasks.json {}\n"
         "touch .vscode/notes",
