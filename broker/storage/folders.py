@@ -13,6 +13,7 @@ from stockade.policy.scan.git import config
 
 NODE_SHIM = "node-proxy.cjs"
 NODE_SHIM_SOURCE = os.path.join(os.path.dirname(__file__), NODE_SHIM)
+PYENV_HOOK_SOURCE = os.path.join(os.path.dirname(__file__), "pyenv-hook.bash")
 _UNTOUCHED = 1_000_000_002 * 10**9
 
 

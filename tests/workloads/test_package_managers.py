@@ -223,3 +223,19 @@ async def test_programs_on_path_and_downloaded_browsers_are_those_of_the_host(
     """)
     assert result.stdout.split() == ["environment", "linked", "shimmed", "browser"]
     assert listing(scratch.xdg / "cache/ms-playwright") == ["chromium-1", "chromium-1/chrome"]
+
+
+async def test_pip_succeeds_although_pyenv_cannot_rewrite_its_shims(scratch, inside, monkeypatch):
+    """Debian has no pyenv. This shim reads hooks and then rehashes, as pyenv's does."""
+    scratch.host("""
+        put ~/.pyenv/libexec/pyenv-rehash $'#!/bin/sh\\ntouch "${0%/*}/../shims/new"'
+        put ~/.pyenv/shims/pip '#!/bin/bash
+            PATH=${0%/*}/../libexec:$PATH; shopt -s nullglob
+            for hook in "$PYENV_HOOK_PATH"/exec/*.bash; do source "$hook"; done
+            exec bash -ec "echo installed; pyenv-rehash"'
+        chmod +x ~/.pyenv/*/*
+    """)
+    monkeypatch.setenv("PATH", str(scratch.home / ".pyenv/shims"), prepend=":")
+    result = await inside("pip install; ! PYENV_HOOK_PATH=/none pip install")
+    assert result.stdout == "installed\n" * 2
+    assert listing(scratch.home / ".pyenv/shims") == ["pip"]

@@ -207,6 +207,11 @@ class Homes:
             shutil.copyfile(folders.NODE_SHIM_SOURCE, shim)
         home, stand_ins, relocation = f"{claim.root}/home", {}, self._relocation
         variables = dict(self._session.variables) | dict(self._tools.variables)
+        if "pyenv" in dict(policy.env).get("PATH", ""):
+            variables["PYENV_HOOK_PATH"] = f"{own}/pyenv"
+            if not os.path.exists(hook := f"{own}/pyenv/exec/no-rehash.bash"):
+                os.makedirs(os.path.dirname(hook), exist_ok=True)
+                shutil.copyfile(folders.PYENV_HOOK_SOURCE, hook)
         owns_image = relocation is not None and relocation.has_image and not relocation.is_shared
         writes_image = owns_image and bool(policy.write)
         granted = {*policy.read, *policy.lifted, *widening.read, *widening.write}
