@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+import functools
 import os
 import signal
 import struct
@@ -13,8 +14,9 @@ from stockade.backends.launcher.syscalls import close_all_but, libc
 _PID = struct.Struct("i")
 _IN_CHDIR = 1  # follows the errno that a child reports, if it is not from `exec`
 _THROUGH_SHELL = (b"/bin/sh", b"-c", b'exec "$0" "$@"')  # for a script with no `#!`
-_SET_SIGNAL_MASK, _SET_SESSION = 0x08, 0x80  # in glibc and in musl
+_SET_DEFAULT_SIGNALS, _SET_SIGNAL_MASK, _SET_SESSION = 0x04, 0x08, 0x80  # in glibc and in musl
 _Opaque = ctypes.c_long * 128  # more than either library needs for a spawn's settings
+_Vector = ctypes.Array[ctypes.c_char_p]
 
 
 class BadFolder(OSError):
@@ -32,14 +34,13 @@ def spawn(run: Run, base: dict[bytes, bytes], umask: int | None = None) -> int:
             os.chdir(run.cwd)
         except OSError as error:
             raise BadFolder(error.errno, error.strerror) from None
-    variables = base | run.env
-    os.putenv(b"PATH", variables.get(b"PATH", b"/usr/bin:/bin"))  # where the C library searches
+    path = run.env.get(b"PATH", base.get(b"PATH", b"/usr/bin:/bin"))
+    os.putenv(b"PATH", path)  # where the C library searches
     stdin = 0 if run.stdin is None else run.stdin  # the launcher's own is /dev/null
     if not run.argv[0]:
         raise OSError(errno.ENOENT, os.strerror(errno.ENOENT))
-    environment = [b"%s=%s" % each for each in variables.items()]
-    has_bad_name = any(not name or b"=" in name for name in variables)
-    if has_bad_name or b"\0" in b"".join((*run.argv, *environment)):
+    environment = _environment(tuple((base | run.env).items()))
+    if b"\0" in b"".join(run.argv):
         raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
     streams = stdin, run.stdout, run.stderr
     if run.terminal or umask is not None:
@@ -52,28 +53,43 @@ def spawn(run: Run, base: dict[bytes, bytes], umask: int | None = None) -> int:
     return _posix_spawn([*_THROUGH_SHELL, *run.argv], environment, streams)
 
 
-def _posix_spawn(argv: list[bytes], environment: list[bytes], streams: tuple[int, ...]) -> int:
+@functools.lru_cache(1)  # most commands have the variables of the one before
+def _environment(variables: tuple[tuple[bytes, bytes], ...]) -> _Vector:
+    if any(not name or b"=" in name or b"\0" in name + value for name, value in variables):
+        raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+    return _vector([b"%s=%s" % each for each in variables])
+
+
+def _posix_spawn(argv: list[bytes], environment: _Vector, streams: tuple[int, ...]) -> int:
     """Call the C library's `posix_spawnp`. In conda's Python, that of `os` cannot set a session."""
-
-    def check(error: int) -> None:
-        if error:
-            raise OSError(error, os.strerror(error))
-
-    pid, actions, attributes = ctypes.c_int(), _Opaque(), _Opaque()
-    check(libc.posix_spawnattr_init(attributes))  # which leaves the signal mask empty
-    check(libc.posix_spawnattr_setflags(attributes, _SET_SESSION | _SET_SIGNAL_MASK))
-    check(libc.posix_spawn_file_actions_init(actions))
+    pid, actions = ctypes.c_int(), _Opaque()
+    _check(libc.posix_spawn_file_actions_init(actions))
     try:
         for number, descriptor in enumerate(streams):
-            check(libc.posix_spawn_file_actions_adddup2(actions, descriptor, number))
-        vectors = _vector(argv), _vector(environment)
-        check(libc.posix_spawnp(ctypes.byref(pid), argv[0], actions, attributes, *vectors))
+            _check(libc.posix_spawn_file_actions_adddup2(actions, descriptor, number))
+        vectors = _vector(argv), environment
+        _check(libc.posix_spawnp(ctypes.byref(pid), argv[0], actions, _attributes(), *vectors))
     finally:
         libc.posix_spawn_file_actions_destroy(actions)
     return pid.value
 
 
-def _fork(run: Run, environment: list[bytes], streams: tuple[int, ...], umask: int | None) -> int:
+@functools.cache
+def _attributes() -> "ctypes.Array[ctypes.c_long]":
+    attributes, flags = _Opaque(), _SET_SESSION | _SET_SIGNAL_MASK | _SET_DEFAULT_SIGNALS
+    _check(libc.posix_spawnattr_init(attributes))  # which leaves the signal mask empty
+    # The library would otherwise ask for each signal's handler before it resets that.
+    _check(libc.posix_spawnattr_setsigdefault(attributes, b"\xff" * 128))
+    _check(libc.posix_spawnattr_setflags(attributes, flags))
+    return attributes
+
+
+def _check(error: int) -> None:
+    if error:
+        raise OSError(error, os.strerror(error))
+
+
+def _fork(run: Run, environment: _Vector, streams: tuple[int, ...], umask: int | None) -> int:
     """Start the program with what `posix_spawn` cannot give: a controlling terminal, or a umask.
 
     It could acquire a terminal only by opening it, which Landlock may forbid. The C library's
@@ -100,7 +116,7 @@ def _fork(run: Run, environment: list[bytes], streams: tuple[int, ...], umask: i
                         sink.write(bytes([ctypes.get_errno(), _IN_CHDIR]))
                         os._exit(126)
                 for words in (argv, [*_THROUGH_SHELL, *argv]):
-                    libc.execvpe(words[0], _vector(words), _vector(environment))
+                    libc.execvpe(words[0], _vector(words), environment)
                     if (error := ctypes.get_errno()) != errno.ENOEXEC:
                         break
                 sink.write(bytes([error]))
@@ -144,5 +160,5 @@ def _fork_as_job(stops: int) -> None:
     os._exit(0)
 
 
-def _vector(texts: list[bytes]) -> "ctypes.Array[ctypes.c_char_p]":
+def _vector(texts: list[bytes]) -> _Vector:
     return (ctypes.c_char_p * (len(texts) + 1))(*texts)
