@@ -578,11 +578,13 @@ class Session:
     async def _adopt(self, source: Source) -> None:
         """Load a policy from `source`, and bring this session and its children under it."""
         async with self._changing_policy:
-            loaded = await loading.load(source, self._parent._policy if self._parent else None)
-            self._environment.check_change(self._policy, policy := loaded.policy)
-            self._authorizer.ever_writable |= policy.changeable
+            async with self._environment.in_place:
+                loaded = await loading.load(source, self._parent._policy if self._parent else None)
+                self._environment.check_change(self._policy, policy := loaded.policy)
+                self._authorizer.ever_writable |= policy.changeable
+                with trio.CancelScope(shield=True):
+                    await self._guard.set_policy(policy)  # which stops the commands that exceed it
             with trio.CancelScope(shield=True):
-                await self._guard.set_policy(policy)  # which stops the commands that exceed it
                 self._source, self._lifecycle.notices["policy"] = source, loaded.notices
                 self._authorizer.forget_answers()
                 self._gateway.recheck()

@@ -74,6 +74,8 @@ class Environment:
         self._session, self._sandboxes, self._policy = session, sandboxes, policy
         self._on_mount, self._parent, self._is_closed = on_mount, parent, False
         self._turn = trio.Lock()
+        self.in_place = trio.Lock()
+        """The files are not mounted anew, and so gone for a moment, while another holds this."""
         self._layers, self._upper, self._count = Layers(), "", 0
         self._backend: Layered | None = None
         """The one that has mounted the overlay."""
@@ -181,15 +183,16 @@ class Environment:
             image = await trio.to_thread.run_sync(store.resolve, reference, session.host)
             session.on_removal(image.release)
             await sandboxes.close_idle()
-            await self._mount(backend, Layers(image))
-            if not os.path.islink(session.files):
-                folders.remove_tree(session.files)
-            self._link()
-            relocation = self._relocate(None)
-            needed = {"/tmp": _STICKY, "/var/tmp": _STICKY, "/etc": 0o755}
-            if policy.is_temporary:
-                needed |= {defaults.image_home(policy.root): 0o700, relocation.workdir: 0o755}
-            furnishing.make_folders(session.files, needed)
+            async with self.in_place:
+                await self._mount(backend, Layers(image))
+                if not os.path.islink(session.files):
+                    folders.remove_tree(session.files)
+                self._link()
+                relocation = self._relocate(None)
+                needed = {"/tmp": _STICKY, "/var/tmp": _STICKY, "/etc": 0o755}
+                if policy.is_temporary:
+                    needed |= {defaults.image_home(policy.root): 0o700, relocation.workdir: 0o755}
+                furnishing.make_folders(session.files, needed)
             furnishing.furnish(session.files, defaults.image_home(False))
             self.notices += (*image.notices, *_rules_that_miss_the_image(policy, session.files))
 
@@ -251,7 +254,8 @@ class Environment:
             workdir = session.relocation.workdir if session.relocation else policy.anchor
             if len(self._layers.frozen) < MAX_FROZEN_LAYERS and policy.has_defaults and is_idle():
                 with trio.CancelScope(shield=True):
-                    is_frozen = await self._freeze(workdir)
+                    async with self.in_place:
+                        is_frozen = await self._freeze(workdir)
             layers, source, target = self._layers, session.files, fork._session.files
             if is_overlay := self.is_overlay:
                 fork._session.on_removal(session.hold())

@@ -11,6 +11,7 @@ import trio
 
 import stockade
 from stockade import Copy, Delete, List, Move, Read, Search, Write
+from stockade.broker.environments.environment import Environment
 from stockade.policy.loading import environments
 from stockade.policy.scan.environment import HostEnvironment
 from support.backends import BACKENDS
@@ -439,3 +440,30 @@ async def test_an_images_name_is_no_path_and_a_layout_is_read_through_no_link(sc
     async with stockade.open_session(temporary=True, image=layout, backend="linux") as session:
         message = (await session.run("true")).message
     assert "leads out of it" in message and scratch.secret not in message
+
+
+async def test_a_policy_can_change_while_a_fork_mounts_the_files_anew(environment, monkeypatch):
+    async def mount_and_change(self, *arguments, real=Environment._mount):
+        """Start the change when the earlier mount is gone, and give it every chance to finish."""
+
+        async def mount(overlay):
+            if self is session._environment:
+                nursery.start_soon(functools.partial(session.set_policy, read_only=["lib"]))
+                assert await eventually(lambda: is_waiting() or not nursery.child_tasks)
+            return await real_mount(overlay)
+
+        real_mount = arguments[0].mount
+        with monkeypatch.context() as patch:
+            patch.setattr(arguments[0], "mount", mount)
+            await real(self, *arguments)
+
+    def is_waiting():
+        return session._environment.in_place.statistics().tasks_waiting
+
+    async with environment() as session:
+        await output(session, "echo new >file")
+        monkeypatch.setattr(Environment, "_mount", mount_and_change)
+        async with trio.open_nursery() as nursery, session.fork() as fork:
+            assert await output(fork, "cat file") == "new"
+        assert not (await session.run("echo x >>lib/code")).ok
+        assert await output(session, "cat file") == "new"
