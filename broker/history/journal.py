@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import trio
 
 from stockade.broker.history import presence, pruning
-from stockade.broker.history.blame import shared_out
+from stockade.broker.history.blame import Claims, shared_out
 from stockade.broker.history.nodes import Change, LeftOut
 from stockade.broker.history.presence import Actor, Doing, Other, Presence, Rest
 from stockade.broker.history.store import Store, encode
@@ -78,7 +78,9 @@ class Journal:
         if self._presence:
             self._presence.tell(self._doing())
 
-    def checkpoint(self, coverage: Coverage, blame: Blame, *, may_prune: bool = False) -> None:
+    def checkpoint(
+        self, coverage: Coverage, blame: Blame, claims: Claims = (), *, may_prune: bool = False
+    ) -> None:
         """Record what has changed since the last checkpoint of any session."""
         dirty, is_whole = self.watcher.take()
         others = list(
@@ -87,7 +89,7 @@ class Journal:
         try:
             try:
                 may_prune = may_prune and self.store.latest_step() > 0
-                self._record(coverage, dirty, is_whole, blame, others, may_prune)
+                self._record(coverage, dirty, is_whole, blame, claims, others, may_prune)
             except OutOfRoom as lack:
                 pinned = [step for other in others if other.is_alive for step in other.doing.pinned]
                 pinned += (
@@ -96,7 +98,7 @@ class Journal:
                 pruning.prune(
                     self.store, pinned, self.store.size() + self._room(coverage), lack.size
                 )
-                self._record(coverage, dirty, is_whole, blame, others, False)
+                self._record(coverage, dirty, is_whole, blame, claims, others, False)
         except BaseException:
             self.watcher.put_back(dirty)
             raise
@@ -120,6 +122,7 @@ class Journal:
         dirty: Dirty,
         is_whole: bool,
         blame: Blame,
+        claims: Claims,
         others: list[Other],
         may_prune: bool,
     ) -> None:
@@ -137,7 +140,7 @@ class Journal:
             walk.cover_what_was_moved()
             self.left_out = walk.left_out
             if walk.changes:
-                makers = shared_out(self.store, walk.changes, walk.times, blame(), others)
+                makers = shared_out(self.store, walk.changes, walk.times, blame(), claims, others)
                 for actor, changes in makers:
                     self._add_step(actor, changes)
 

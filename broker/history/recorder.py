@@ -163,13 +163,20 @@ class Recorder:
             self._note_unwatched_writes()
             self.journal.watcher.needs_walk |= is_thorough
             coverage, running = self._coverage(), dict(self._running)
+            claims = [
+                (state.actor, os.path.relpath(need.resource, self.workspace))
+                for operation, state in running.items()
+                if state.actor.kind is ActorKind.FILE
+                for need in operation.needs
+                if isinstance(need, PathNeed) and need.capability is Capability.WRITE
+            ]
 
             def blame() -> Actor | None:
                 return ending or next(iter(self._unrecorded), None) or _suspect(running)
 
             def work() -> T:
                 with self.journal.locked():
-                    self.journal.checkpoint(coverage, blame, may_prune=may_prune)
+                    self.journal.checkpoint(coverage, blame, claims, may_prune=may_prune)
                     while self._unrecorded:
                         self.journal.end(self._unrecorded.pop())
                     self._note_left_out()

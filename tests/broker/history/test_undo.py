@@ -7,6 +7,7 @@ import pytest
 import trio
 
 import stockade
+from stockade.broker.history.recorder import Recorder
 from support.clients import mcp_client, on_stdio
 from support.processes import HANG_LIMIT, eventually
 from support.trees import changes_of, state_of
@@ -293,3 +294,26 @@ def test_opening_a_closed_folder_brings_no_secret_into_the_store(scratch, cli, s
     cli("run", "--history", "-c", "rm app/code; chmod 0 app")
     assert cli("undo").returncode == 0
     assert scratch.holds(f"test -e app/code && ! grep -rq $SECRET {store()}")
+
+
+async def test_a_file_action_keeps_its_change_when_a_command_ends_first(
+    scratch, recorded, monkeypatch
+):
+    async def after(recorder, operation, real=Recorder.after):
+        if operation.for_history()[0] == "file":
+            await command_ended.wait()
+        return await real(recorder, operation)
+
+    async def write():
+        assert await eventually((scratch.workspace / "built").exists)
+        written.append(await session.perform(stockade.Write("written", "")))
+
+    command_ended, written = trio.Event(), []
+    monkeypatch.setattr(Recorder, "after", after)
+    async with recorded() as session:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(write)
+            ran = await session.run(scratch.bash("touch built; await_file written"))
+            command_ended.set()
+        assert changes_of(await session.undo(ran.change_id)) == {"built": "deleted"}
+        assert changes_of(await session.undo(written[0].change_id)) == {"written": "deleted"}
