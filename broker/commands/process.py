@@ -244,8 +244,11 @@ class Process:
         """Keep all that has been written so far, without passing it to the sink."""
         for stream, descriptor in self._outputs.items():
             with contextlib.suppress(BlockingIOError):
-                if data := os.read(descriptor, _MAX_LEFT_IN_PIPE):
-                    self._keep(stream, data)
+                for _ in range(_MAX_LEFT_IN_PIPE // CHUNK):
+                    if data := os.read(descriptor, CHUNK):
+                        self._keep(stream, data)
+                    if len(data) < CHUNK:
+                        break
 
     def _close(self) -> None:
         if self._stops:

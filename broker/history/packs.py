@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Set
 from typing import BinaryIO
 
 PIECE = 1 << 20
+_BUFFER = 1 << 16  # the allocator keeps as much for each thread that has made a checkpoint
 _FULL = 32 << 20  # which bounds the free space that it takes to rewrite one
 
 
@@ -68,7 +69,7 @@ class Packs:
             latest = self._index.execute("INSERT INTO packs (size) VALUES (0)").lastrowid, 0
         self._pack, self._end = latest
         descriptor = os.open(f"{self._folder}/{self._pack}", os.O_WRONLY | os.O_CREAT, 0o600)
-        self._file = open(descriptor, "wb", buffering=PIECE)  # noqa: SIM115  (`flush` closes it)
+        self._file = open(descriptor, "wb", buffering=_BUFFER)  # noqa: SIM115 (`flush` closes it)
         self._file.truncate(self._file.seek(self._end))
         return self._file
 
