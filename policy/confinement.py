@@ -235,9 +235,11 @@ def compile_policy(
         if removable:
             kept = survey.protected.keys() - removable, changes.keys() - removable
             removable |= pinned - pinned_for(*kept)
+        lifted = _lifted(git, policy, survey, widening)
         git = replace(
             git,
-            lifted=_lifted(git, policy, survey, widening),
+            lifted=lifted,
+            other_hooks=tuple(hooks for hooks in git.other_hooks if hooks not in lifted),
             removable=tuple(sorted(removable)),
             opened=opened,
             indexed=tuple(sorted(survey.indexed.intersection(of(Access.NONE)))),

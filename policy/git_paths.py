@@ -52,8 +52,8 @@ class GitRules(Struct, frozen=True):
     """The hidden paths that hold tracked files. Git must see their true size and times, and may
     read what its index has already, or it would take them for changed."""
     other_hooks: tuple[str, ...] = ()
-    """The paths outside git's folders to which `hooks` was extended. `containers` then covers the
-    folders above them too."""
+    """The paths outside git's folders to which `hooks` was extended, less those that are lifted.
+    `containers` then covers the folders above them too."""
 
 
 def rules_for(roots: Iterable[str], git_dirs: Iterable[str]) -> GitRules:

@@ -270,6 +270,9 @@ class Reporter:
             path = next(
                 (p for p in kept if paths.within(p, path) or path in steps.get(p, ())), path
             )
+        elif call is Call.CREATE and (git := self._confinement.git):
+            # No link may replace a folder above a worktree's hooks, which is not pinned once gone.
+            path = next((hooks for hooks in git.other_hooks if paths.within(hooks, path)), path)
         denial = view.denial(DenialKind.WRITE, path, Evidence.OBSERVED)
         if call in (Call.REMOVE, Call.LINK) and denial and denial.resource == path:
             folder = os.path.dirname(path)

@@ -105,6 +105,13 @@ def follow(scratch, backend, line, *options):
             "put shared.json {}; ln -s shared.json .mcp.json",
         ),
         Case(
+            "link-above-a-worktrees-missing-hooks",
+            "ln -sT new topic/tools",
+            "--write @/projects/ws/topic/tools/hooks",
+            "projects/ws/topic/tools",
+            "repo; git config core.hooksPath tools/hooks; git worktree add -q topic",
+        ),
+        Case(
             "edited-dotenv-committed",
             "git commit -qam edit",
             "--read @/projects/ws/.env",
