@@ -226,7 +226,7 @@ def compile_policy(
         return {step for step in steps if step not in changes and above(step) is Access.WRITE}
 
     opened = opened_hooks(policy, survey, widening)
-    other_hooks = [
+    sibling_hooks = [
         hook for folder in opened for hook in survey.hooks[folder] if hook not in changes
     ]
     pinned, git = pinned_for(survey.protected.keys(), changes.keys()), survey.git
@@ -250,7 +250,7 @@ def compile_policy(
             *(private.readable if private else ()),
         ),
         writable=(*of(Access.WRITE), *(private.writable if private else ())),
-        read_only=(*(p for p in of(Access.READ) if above(p) is Access.WRITE), *other_hooks),
+        read_only=(*(p for p in of(Access.READ) if above(p) is Access.WRITE), *sibling_hooks),
         hidden=tuple(of(Access.NONE)),
         pinned=tuple(sorted({*pinned, *(private.pinned if private else ())})),
         reserved=tuple(sorted(reserved)),

@@ -13,7 +13,8 @@ from collections.abc import Iterable, Iterator, Set
 from typing import BinaryIO
 
 PIECE = 1 << 20
-_BUFFER = 1 << 16  # the allocator keeps as much for each thread that has made a checkpoint
+# This is small because the C library keeps a freed buffer for each thread that has written a pack.
+_BUFFER = 1 << 16
 _FULL = 32 << 20  # which bounds the free space that it takes to rewrite one
 
 
