@@ -11,7 +11,7 @@ from enum import StrEnum
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stockade.policy import keys, paths, variables
+from stockade.policy import git_paths, keys, paths, variables
 from stockade.policy.access import Widening, judge
 from stockade.policy.decision import decide, judge_special_file
 from stockade.policy.git_paths import GitRules
@@ -235,11 +235,8 @@ def compile_policy(
         if removable:
             kept = survey.protected.keys() - removable, changes.keys() - removable
             removable |= pinned - pinned_for(*kept)
-        lifted = _lifted(git, policy, survey, widening)
         git = replace(
-            git,
-            lifted=lifted,
-            other_hooks=tuple(hooks for hooks in git.other_hooks if hooks not in lifted),
+            git_paths.with_lifted(git, _lifted(git, policy, survey, widening), policy.workspace),
             removable=tuple(sorted(removable)),
             opened=opened,
             indexed=tuple(sorted(survey.indexed.intersection(of(Access.NONE)))),

@@ -23,6 +23,7 @@ import re
 from collections.abc import Iterable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stockade.policy import paths
 
@@ -71,6 +72,32 @@ def rules_for(roots: Iterable[str], git_dirs: Iterable[str]) -> GitRules:
         hooks=rf"(?s){git_dir}/hooks/(?![^/]*\.sample\Z)|{remotes}/|/{re.escape(DRAFT_PREFIX)}",
         containers=rf"(?s)(?:{own}|{own}/modules|{top}/worktrees|{git_dir}/hooks|{remotes})\Z",
         modules=rf"(?s){own}/modules/",
+    )
+
+
+def with_hooks(rules: GitRules, hooks: str, workspace: str) -> GitRules:
+    """Return the patterns, extended so that nothing can be made at or in the path `hooks`."""
+    return _with_other_hooks(
+        replace(rules, hooks=rf"{rules.hooks}|^{re.escape(hooks)}(?:/|\Z)"),
+        (*rules.other_hooks, hooks),
+        workspace,
+    )
+
+
+def with_lifted(rules: GitRules, lifted: tuple[str, ...], workspace: str) -> GitRules:
+    """Return the patterns without those paths. A link may then be made above a lifted folder."""
+    kept = tuple(hooks for hooks in rules.other_hooks if hooks not in lifted)
+    rules = replace(rules, lifted=lifted)
+    return rules if kept == rules.other_hooks else _with_other_hooks(rules, kept, workspace)
+
+
+def _with_other_hooks(rules: GitRules, folders: tuple[str, ...], workspace: str) -> GitRules:
+    steps = {s for hooks in folders for s in paths.lineage(hooks) if paths.holder(s, {workspace})}
+    return replace(
+        rules,
+        containers=rules_for(rules.roots, rules.other_git_dirs).containers
+        + "".join(rf"|^{re.escape(step)}\Z" for step in sorted(steps)),
+        other_hooks=folders,
     )
 
 

@@ -360,7 +360,7 @@ class _Scanner:
                 pointer = layout.repositories.get(f"{top}/.git")
                 for path in pointer.named if pointer else ():
                     if paths.holder(path, {top}) and path in self._protected:
-                        git = _with_hooks(git, path, workspace)
+                        git = git_paths.with_hooks(git, path, workspace)
         return git, frozenset(
             path
             for path in (self._protected if folders else ())
@@ -429,17 +429,6 @@ class _Scanner:
             search.for_dotenvs(top)
         self._unlistable += search.unlistable
         return sorted(search.found), unlisted
-
-
-def _with_hooks(git: git_paths.GitRules, hooks: str, workspace: str) -> git_paths.GitRules:
-    """Return the patterns, extended so that nothing can be made at or in the path `hooks`."""
-    steps = (step for step in paths.lineage(hooks) if paths.holder(step, {workspace}))
-    return replace(
-        git,
-        hooks=rf"{git.hooks}|^{re.escape(hooks)}(?:/|\Z)",
-        containers=git.containers + "".join(rf"|^{re.escape(step)}\Z" for step in steps),
-        other_hooks=(*git.other_hooks, hooks),
-    )
 
 
 def _host_sockets() -> set[str]:

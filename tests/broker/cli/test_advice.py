@@ -112,6 +112,13 @@ def follow(scratch, backend, line, *options):
             "repo; git config core.hooksPath tools/hooks; git worktree add -q topic",
         ),
         Case(
+            "the-same-in-a-path-that-the-mediator-matches-in-full",
+            "ln -sT new .gitx/tools",
+            "--write @/projects/ws/.gitx/tools/hooks",
+            "projects/ws/.gitx/tools",
+            "repo; git config core.hooksPath tools/hooks; git worktree add -q -b topic .gitx",
+        ),
+        Case(
             "edited-dotenv-committed",
             "git commit -qam edit",
             "--read @/projects/ws/.env",
