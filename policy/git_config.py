@@ -25,7 +25,7 @@ _MAX_KEY_BYTES = 1 << 23
 _CODEC = (sys.getfilesystemencoding(), "surrogateescape")  # many values are paths
 
 
-class Entry(Struct, frozen=True):
+class Entry(Struct, frozen=True, gc=False):
     """One line that sets a key. `section` and `name` are in lower case, as git compares them."""
 
     section: str

@@ -23,7 +23,7 @@ def check(data: bytes) -> None:
     assert is_match == bool(re.match(pattern.expression, path))
     assert pattern.covers(path) == any(map(pattern.matches, paths.lineage(path)))
     if is_match:
-        assert globs.last_names([pattern]).match(path[path.rfind("/") :])
+        assert globs.last_names([pattern])(path[path.rfind("/") :])
         assert pattern.may_match_beneath(os.path.dirname(path))
     if len(data) < 40 and "\\/" not in glob and not re.search(r"\[.*/", glob):
         flags = wcglob.GLOBSTAR | wcglob.DOTGLOB

@@ -8,7 +8,7 @@ grows with the length of the path times that of the glob, however many wildcards
 import functools
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 
@@ -34,6 +34,7 @@ _CLASS = rf"\[:(?:{'|'.join(_CLASSES)}):\]"
 _TOKEN = rf"(?s)\*+|\[[!^]?+(?>{_CLASS}|\\.|.)(?>(?:{_CLASS}|\\.|[^]]){{0,255}})\]|\\.?|[^*?[\\]+|."
 _MEMBER = rf"(?s)({_CLASS})|\\?+(.)(?:-(?!{_CLASS})\\?+(.))?"
 _END_OF_NAME, _END_OF_PATH = "(?![^/])", r"/*+\Z"
+_GROUP = 64
 
 
 class Pattern(Struct, frozen=True):
@@ -82,10 +83,18 @@ class Pattern(Struct, frozen=True):
         return not level or Pattern(self.base, "/".join(names[:level])).matches(folder)
 
 
-def last_names(patterns: Iterable[Pattern]) -> re.Pattern[str]:
-    """Return an expression that matches `/NAME` for each name that a glob's match could have."""
-    names = dict.fromkeys(pattern.glob.rpartition("/")[2] for pattern in patterns)
-    return re.compile(rf"/(?:{'|'.join(map(_name, names))})\Z")
+def last_names(patterns: Iterable[Pattern]) -> Callable[[str], object]:
+    """Return a test that `/NAME` passes for each name that a glob's match could have.
+
+    Compiling thousands of names at once would keep so many objects alive that the garbage collector
+    held up the event loop, so they are compiled in groups.
+    """
+    names = list(dict.fromkeys(pattern.glob.rpartition("/")[2] for pattern in patterns))
+    tests = [
+        re.compile(rf"/(?:{'|'.join(map(_name, names[at : at + _GROUP]))})\Z").match
+        for at in range(0, len(names), _GROUP)
+    ]
+    return tests[0] if len(tests) == 1 else lambda name: any(test(name) for test in tests)
 
 
 @functools.lru_cache(1 << 17)

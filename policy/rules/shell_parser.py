@@ -92,7 +92,7 @@ _SIMPLE_COMMAND = re.compile(
 _WORDS, _QUOTED = re.compile(_WORD), re.compile(r"""(['"])(.*?)\1""", re.DOTALL)
 
 
-class Part(Struct, frozen=True):
+class Part(Struct, frozen=True, gc=False):
     """One program that a command would start."""
 
     words: tuple[str, ...]
@@ -218,7 +218,9 @@ def _simple_commands(line: str, budget: _Budget) -> list[tuple[str, ...]] | None
     """The words of each command, or None if the line needs the parser."""
     commands, at = [], 0
     while match := _SIMPLE_COMMAND.match(line, at):
-        words = _WORDS.findall(match[1])
+        # Any more words than these are past the bound, so they are not looked for.
+        found = itertools.islice(_WORDS.finditer(match[1]), 2 * budget.steps + 2)
+        words = [word[0] for word in found]
         budget.spend(1 + len(words) // 2 + (match[1].count("'") + match[1].count('"')) // 4)
         if words[0] in _KEYWORDS or words[0] in _REBINDING_BUILTINS:
             break

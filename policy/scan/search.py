@@ -124,7 +124,7 @@ def _wanted(patterns: Sequence[Pattern]) -> Callable[[str], bool]:
     """Return a test for paths. It looks at the name first, so that many globs cost little more."""
     if not patterns:
         return lambda path: "/.env" in path
-    has_name = globs.last_names(patterns).match
+    has_name = globs.last_names(patterns)
 
     def is_wanted(path: str) -> bool:
         if has_name(path[path.rfind("/") :]) and any(p.matches(path) for p in patterns):

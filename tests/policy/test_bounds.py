@@ -175,3 +175,8 @@ def test_an_index_cannot_repeat_a_huge_name_or_hide_a_gitlink_behind_one(tmp_pat
     (tmp_path / "index").write_bytes(b"DIRC" + struct.pack(">II", 4, 4) + b"".join(entries))
     found = Index(str(tmp_path)).gitlinks()
     assert {"a" * 4098, "ac"} <= found and not any(name.endswith("b") for name in found)
+
+
+def test_the_last_name_of_each_of_many_globs_is_looked_for():
+    has_name = globs.last_names(globs.Pattern("/w", f"**/*.e{n}") for n in range(200))
+    assert [n for n in range(300) if has_name(f"/a.e{n}")] == list(range(200))
