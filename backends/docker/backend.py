@@ -51,6 +51,7 @@ class DockerBackend:
         self._turn, self._mediation = trio.Lock(), Mediation()
         self._has_containers = self._is_nested = False
         self._nested: NestedBackend | None = None
+        self._checked_images: set[str] = set()
 
     def expect(self, confinement: Confinement) -> None:
         if confinement.root or confinement.sources:
@@ -155,7 +156,8 @@ class DockerBackend:
         from stockade.backends.docker import container, plan
         from stockade.backends.launcher import protocol
 
-        confinement, image, layout = await engine.calls.run(self._plan, engine, asked, is_mediated)
+        planned = await engine.calls.run(self._plan, engine, asked, is_mediated)
+        confinement, image, unset, layout = planned
         lifeline = protocol.Descriptor(self._site.lifeline)
         request = protocol.StartLauncher(
             plan.for_launcher(confinement, is_mediated=is_mediated), container.umask(), lifeline
@@ -167,7 +169,7 @@ class DockerBackend:
         )
         limits |= plan.device_settings(confinement)
         started = await container.start(
-            engine, self._folder, image, "init:launch", layout, NetworkMode=network, **limits
+            engine, self._folder, image, "init:launch", layout, unset, NetworkMode=network, **limits
         )
         sandbox = container.DockerSandbox(started, asked, layout, is_mediated)
         try:
@@ -180,8 +182,11 @@ class DockerBackend:
 
     def _plan(
         self, engine: "Engine", asked: Confinement, is_mediated: bool
-    ) -> tuple[Confinement, str, "Mounts"]:
+    ) -> tuple[Confinement, str, list[str], "Mounts"]:
+        """Return what to enforce, the image and the names of its variables, and the mounts."""
         from stockade.backends.docker import mount_sources, plan
+        from stockade.backends.docker.named_image import NamedImage
+        from stockade.backends.docker.python_runtime import HOME
         from stockade.backends.launcher.host import path_rules
         from stockade.backends.launcher.host import plan as shared
 
@@ -200,10 +205,15 @@ class DockerBackend:
             mounted = replace(shared.unmasked(confinement), pinned=pinned)
         layout = mount_sources.create(mounted, self._folder)
         if not asked.image:
-            return confinement, engine.empty_image([*links, *asked.links]), layout
-        own = engine.variables_of(asked.image)
+            return confinement, engine.empty_image([*links, *asked.links]), [], layout
+        image = NamedImage.find(engine, asked.image)
+        if image.id not in self._checked_images:
+            image.check_files(engine)
+            self._checked_images.add(image.id)
+        image.check_volumes({*layout.binds, HOME})
+        own = image.variables
         values = own | dict(confinement.environment) | {k: own[k] for k in own.keys() & {"PATH"}}
-        return replace(confinement, environment=tuple(values.items())), asked.image, layout
+        return replace(confinement, environment=tuple(values.items())), image.id, [*own], layout
 
     async def _drop_loopback(self) -> None:
         if holder := self._network:

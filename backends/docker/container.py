@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import struct
+from collections.abc import Iterable
 from typing import Any
 
 import trio
@@ -94,15 +95,17 @@ async def start(
     image: str,
     function: str,
     layout: plan.Mounts,
+    unset: Iterable[str] = (),
     *,
     starts_as_root: bool = False,
     **more: Any,
 ) -> Container:
     """Start a container that runs `module:function`, and return once its mounts are verified.
 
-    `folder` is the backend's own, and `more` goes into the host settings. On failure or
-    cancellation the container is removed. With `starts_as_root`, the function is also passed the
-    id of the user, whom it must have become before it calls the broker.
+    `folder` is the backend's own, `unset` names the image's variables, which the function must not
+    get, and `more` goes into the host settings. On failure or cancellation the container is
+    removed. With `starts_as_root`, the function is also passed the id of the user, whom it must
+    have become before it calls the broker.
     """
     tools, path = await trio.to_thread.run_sync(runtime), f"{folder}/{os.urandom(4).hex()}"
     lent = {place: plan.Bind(source) for place, source in (tools.files | {SOCKET: path}).items()}
@@ -110,15 +113,16 @@ async def start(
     if engine.uses_selinux:  # its label for containers may not reach the host's files or sockets
         host_settings["SecurityOpt"] = [*host_settings["SecurityOpt"], "label=disable"]
     if not engine.is_rootless:  # whose root is the caller
-        # Not the engine's group, or a command could leave a setgid program that leads to root.
-        groups = set(os.getgroups()) - {os.stat(engine.socket).st_gid}
-        host_settings["GroupAdd"] = [str(group) for group in groups]
+        host_settings["GroupAdd"] = [str(group) for group in _own_groups(engine)]
     user = 0 if starts_as_root else os.getuid()
     settings = {
         "Image": image,
         "Entrypoint": tools.command(function, *[os.getuid()] * starts_as_root),
         "Cmd": [],
-        "Env": [f"{name}={value}" for name, value in tools.environment.items()],
+        "Env": [
+            *(name for name in unset if name not in tools.environment),  # no `=` removes one
+            *(f"{name}={value}" for name, value in tools.environment.items()),
+        ],
         "User": "0:0" if engine.is_rootless else f"{user}:{os.getgid()}",
         "WorkingDir": "/",
         # The runtime still makes a namespace with a loopback. This skips the engine's own set-up of
@@ -149,6 +153,18 @@ def umask() -> int:
         return next(int(line.split()[1], 8) for line in status if line.startswith(b"Umask:"))
 
 
+def _own_groups(engine: Engine) -> set[int]:
+    """Return the caller's groups less the engine's, with which a command could leave a setgid
+    program that leads to root."""
+    return set(os.getgroups()) - {os.stat(engine.socket).st_gid}
+
+
+def _groups_of(pid: int) -> set[int]:
+    with open(f"/proc/{pid}/status", "rb") as status:
+        rows = (line.split()[1:] for line in status if line.startswith((b"Gid:", b"Groups:")))
+        return {int(group) for row in rows for group in row}
+
+
 async def _meet(
     engine: Engine, identity: str, listener: socket.socket, layout: plan.Mounts
 ) -> Container:
@@ -175,6 +191,12 @@ async def _meet(
                 "run Stockade on the engine's own machine, outside any container",
             )
         handle = undo.enter_context(Handle(pidfd_open(pid)))
+        # The engine takes a group's number for a name, if the image's /etc/group has such a name.
+        if not (engine.is_rootless or _groups_of(pid) <= {os.getgid(), *_own_groups(engine)}):
+            raise Unavailable(
+                "the image's /etc/group gave the container a group that is not yours",
+                "use another image",
+            )
         root = undo.enter_context(Handle(await client.answer_with_descriptor(channel)))
         if path := verify_mounts.misplaced(layout, pid, root):
             raise Unavailable(f"{path} was not mounted as planned", "run again")

@@ -1,5 +1,6 @@
 """This module wraps the Docker SDK. Every call blocks, and a failure raises Unavailable."""
 
+import base64
 import contextlib
 import hashlib
 import io
@@ -115,10 +116,23 @@ class Engine:
                 self._api.import_image_from_data(data.getvalue(), _REPOSITORY, tag)
         return name
 
-    def variables_of(self, image: str) -> dict[str, str]:
-        """Return an image's environment, and pull the image first if it is missing."""
-        listed = self.details_of(image)["Config"].get("Env") or ()
-        return dict(entry.partition("=")[::2] for entry in listed)
+    def modes_in(self, image_id: str, wanted: Sequence[str]) -> dict[str, int]:
+        """Return the modes, as Go numbers them, of those paths that an image has. Nothing runs."""
+        found = {}
+        with _explained("the image could not be looked into", "check the image"):
+            container = self._create({"Image": image_id, "Entrypoint": ["/"]})
+            # The SDK can ask only for a whole archive of the path.
+            url = f"{self._api.base_url}/v{self._api.api_version}/containers/{container}/archive"
+            try:
+                for path in wanted:
+                    answer = self._api.head(url, params={"path": path}, timeout=self._api.timeout)
+                    if status := answer.headers.get("X-Docker-Container-Path-Stat"):
+                        found[path] = json.loads(base64.b64decode(status))["mode"]
+                    elif answer.status_code != 404:
+                        raise docker.errors.APIError("", explanation=f"{path}: {answer.reason}")
+            finally:
+                self.remove(container)
+        return found
 
     def export(self, image_id: str, file: IO[bytes]) -> None:
         """Write an image to a file, as `docker save` does. An OSError is the file's own."""
@@ -163,14 +177,17 @@ class Engine:
 
     def start(self, settings: dict[str, Any]) -> str:
         with _explained("the container could not be started", "check the roots and the image"):
-            settings |= {"Labels": {LABEL: self._session}}
-            container: str = self._api.create_container_from_config(settings)["Id"]
+            container = self._create(settings)
             try:
                 self._api.start(container)
             except BaseException:
                 self.remove(container)
                 raise
         return container
+
+    def _create(self, settings: dict[str, Any]) -> str:
+        labelled = settings | {"Labels": {LABEL: self._session}}
+        return str(self._api.create_container_from_config(labelled)["Id"])
 
     def is_running(self, container: str) -> bool:
         with _explained("the container is gone"), contextlib.suppress(docker.errors.NotFound):

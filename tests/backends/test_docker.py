@@ -207,6 +207,64 @@ async def test_an_image_is_pulled_with_progress_and_a_missing_one_is_named(scrat
     engine.remove_image(image)
 
 
+@pytest.fixture
+def run_in_image(scratch, engine):
+    """Import busybox with more files and Dockerfile lines as an image, and run a line in it."""
+    made = []
+
+    async def run(line, files=(), changes=(), **settings):
+        with tarfile.open(fileobj=(layer := io.BytesIO()), mode="w") as archive:
+            archive.add("/bin/busybox", "bin/busybox")
+            for path, content in files:
+                entry = tarfile.TarInfo(path)
+                entry.size = len(content)
+                archive.addfile(entry, io.BytesIO(content))
+        made.append(name := f"stockade-test-{os.urandom(4).hex()}")
+        engine.import_image_from_data(layer.getvalue(), name, changes=["ENV PATH=/bin", *changes])
+        async with stockade.open_session(
+            scratch.workspace, backend="docker", image=name, **settings
+        ) as session:
+            return await session.run(["busybox", "sh", "-c", line])
+
+    yield run
+    for name in made:
+        engine.remove_image(name, force=True)
+
+
+@pytest.mark.parametrize("path", ["etc/ld.so.preload", ".stockade/python._pth"])
+async def test_an_image_that_could_run_code_in_the_launcher_is_refused(scratch, run_in_image, path):
+    refused = await run_in_image(": > made", [(path, b"\n")])
+    assert refused.status == "unavailable" and "could run code" in refused.message
+    assert not (scratch.workspace / "made").exists()
+    advised = await run_in_image(": > made", [(path, b"\n")], root=True)
+    assert advised.ok, advised.message
+
+
+async def test_an_images_variables_reach_commands_and_not_the_launcher(scratch, run_in_image):
+    log = f"{scratch.workspace}/loader"  # which the loader makes as soon as it sees these
+    changes = ["ENV LD_DEBUG=libs", f"ENV LD_DEBUG_OUTPUT={log}"]
+    result = await run_in_image("echo $LD_DEBUG_OUTPUT", changes=changes)
+    assert result.stdout == f"{log}\n", result.message
+    assert not list(scratch.workspace.glob("loader*"))
+
+
+async def test_an_images_volume_cannot_hide_part_of_the_workspace(scratch, run_in_image):
+    refused = await run_in_image(": > data/made", changes=[f"VOLUME {scratch.workspace}/data"])
+    assert refused.status == "unavailable" and "would hide part of" in refused.message
+    assert not (scratch.workspace / "data").exists()
+    usual = ["VOLUME /tmp", "VOLUME /var/lib/data", f"VOLUME {scratch.workspace}"]
+    assert (await run_in_image(": > made", changes=usual)).ok
+    assert (scratch.workspace / "made").exists()
+
+
+async def test_an_image_cannot_choose_a_commands_groups(run_in_image, monkeypatch):
+    monkeypatch.setattr(os, "getgroups", lambda: [4242])
+    refused = await run_in_image("busybox id -G", [("etc/group", b"4242:x:4343:\n")])
+    assert refused.status == "unavailable" and "/etc/group" in refused.message
+    usual = await run_in_image("busybox id -G", [("etc/group", b"staff:x:4343:root,user\n")])
+    assert set(map(int, usual.stdout.split())) == {os.getgid(), 4242}
+
+
 async def test_a_newer_engines_pull_is_logged_briefly_and_its_failure_named(
     scratch, monkeypatch, caplog
 ):
