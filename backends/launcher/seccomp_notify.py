@@ -72,12 +72,14 @@ class Traps:
         except OSError:  # the caller has been killed
             return
 
-    def give(self, identity: int, descriptor: int, flags: int, *, at: int = 0, ends: bool) -> int:
+    def give(
+        self, identity: int, descriptor: int, flags: int, *, at: int | None = None, ends: bool
+    ) -> int:
         """Copy a descriptor to the caller and return its number there. With `ends`, that answers
         the call.
         """
-        how = (_AT_THAT_NUMBER if at else 0) | (_AS_THE_ANSWER if ends else 0)
-        addition = _ADDITION.pack(identity, how, descriptor, at, flags & os.O_CLOEXEC)
+        how = (0 if at is None else _AT_THAT_NUMBER) | (_AS_THE_ANSWER if ends else 0)
+        addition = _ADDITION.pack(identity, how, descriptor, at or 0, flags & os.O_CLOEXEC)
         return int(fcntl.ioctl(self.listener, _ADD_DESCRIPTOR, bytearray(addition)))
 
     def is_waiting(self, identity: int) -> bool:

@@ -27,6 +27,8 @@ from stockade.backends.launcher.syscalls import (
 )
 
 _WRITING = os.O_ACCMODE | os.O_TRUNC
+_OVERWRITING = _WRITING | os.O_APPEND
+_OVERWRITES = (os.O_WRONLY | os.O_TRUNC, os.O_RDWR | os.O_TRUNC)
 _HARMLESS = frozenset(os.makedev(1, minor) for minor in (3, 5, 7, 8, 9))  # null to urandom
 _TRIES = 8  # against a name that keeps coming and going
 
@@ -171,7 +173,12 @@ class Opener:
         roots.note_written(path)
         caller.take_umask()
         opened = os.open(name, flags | os.O_EXCL, mode & 0o7777, dir_fd=parent)
-        return _hand_over(caller, opened, flags, mode)
+        try:
+            return _hand_over(caller, opened, flags, mode)
+        except OSError as error:
+            if error.errno == errno.EMFILE:  # which the kernel finds out before it makes a file
+                os.unlink(name, dir_fd=parent)
+            raise
 
     def _make_unnamed(self, caller: Tracee, folder: int, flags: int, mode: int) -> int | None:
         path = self._lookup.path_of(folder)
@@ -216,6 +223,12 @@ class Opener:
 
             self._blocking.start(caller, wait_for_the_other_end)
             return None
+        if kind == stat.S_IFREG and state.st_size and flags & _OVERWRITING in _OVERWRITES:
+            # The caller may have no free descriptor, and must then keep its file's content.
+            opened = caller.keep(os.open(name, flags & ~os.O_TRUNC, dir_fd=lookup.own))
+            number = caller.traps.give(caller.identity, opened, flags, ends=False)
+            os.ftruncate(opened, 0)
+            return number
         opened = os.open(name, flags | os.O_NOCTTY, dir_fd=lookup.own)
         if kind == stat.S_IFCHR and state.st_rdev == terminals.MULTIPLEXER:
             self.terminals.add_peer_of(caller.keep(opened))

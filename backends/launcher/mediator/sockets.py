@@ -63,7 +63,7 @@ class Sockets:
         if family in (INET, INET6) and kind not in (STREAM, DATAGRAM):
             raise failure(errno.EPERM)
         made = (_socket.socket if self.is_open else on_loopback)(family, as_int(flags), protocol)
-        held, number = SocketCopy(made), 0
+        held, number = SocketCopy(made), None
         if self.is_receive_only(held):
             try:
                 made.shutdown(_socket.SHUT_WR)

@@ -1,16 +1,20 @@
 """Makes the calls that can block, each in a thread, so that the others go on."""
 
 import _thread
+import contextlib
 import errno
+import os
 import signal
 from collections.abc import Callable
 
-from stockade.backends.launcher.mediator.caller import Tracee, failure, field
+from stockade.backends.launcher.mediator.caller import Tracee, failure, field, read_proc
 
 Work = Callable[[], int | None]
 
 INTERRUPTION = signal.SIGUSR1
 _RESTART = 512  # ERESTARTSYS: the kernel runs the caller's handler, and restarts or fails the call
+
+_STATUS_BYTES = 1 << 20  # the list of groups comes first, and can be long
 
 
 class BlockingCalls:
@@ -66,11 +70,24 @@ def _is_to_stop(caller: Tracee) -> bool:
 
 
 def _is_signalled(caller: Tracee) -> bool:
-    """A signal for the whole process goes to its first thread, unless that blocks it."""
+    """Return whether the caller surely has a signal to handle.
+
+    A signal for the whole process goes to its first thread, unless that blocks it. The kernel then
+    picks another, and which one is known only if all the rest block it too.
+    """
     try:
-        status = caller.status(1 << 20)  # the list of groups comes first, and can be long
+        status = caller.status(_STATUS_BYTES)
+        blocked, shared = _signals(status, b"SigBlk"), _signals(status, b"ShdPnd")
+        if shared & ~blocked and int(field(status, b"Tgid")) != caller.thread:
+            for other in map(int, os.listdir(b"/proc/%d/task" % caller.thread)):
+                with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                    if other != caller.thread:
+                        theirs = read_proc(b"/proc/%d/status" % other, _STATUS_BYTES)
+                        shared &= _signals(theirs, b"SigBlk")
     except OSError:
         return True
-    own, shared, blocked = (int(field(status, n), 16) for n in (b"SigPnd", b"ShdPnd", b"SigBlk"))
-    is_first = int(field(status, b"Tgid")) == caller.thread
-    return bool((own | (shared if is_first else 0)) & ~blocked)
+    return bool((_signals(status, b"SigPnd") | shared) & ~blocked)
+
+
+def _signals(status: bytes, name: bytes) -> int:
+    return int(field(status, name), 16)
