@@ -15,7 +15,6 @@ import shlex
 import shutil
 import ssl
 import subprocess
-import sys
 import warnings
 from collections.abc import Iterable, Iterator
 
@@ -24,6 +23,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.serialization import pkcs12
 
+from stockade.backends import interpreter
 from stockade.broker.storage import folders
 from stockade.policy import paths
 from stockade.policy.confinement import Access, Confinement
@@ -214,12 +214,14 @@ def _decrypted(store: bytes, password: bytes) -> list[bytes]:
     folder = os.path.dirname(os.path.dirname(cryptography.__file__))
     try:
         pems = subprocess.run(
-            [sys.executable, "-ISB", "-c", _DECRYPT, str(_DECRYPTING_SECONDS), folder],
+            [interpreter.python(), "-ISB", "-c", _DECRYPT, str(_DECRYPTING_SECONDS), folder],
             input=password + b"\0" + store,
             capture_output=True,
+            cwd="/",
+            env={},
             timeout=30 * _DECRYPTING_SECONDS,
         ).stdout
-    except subprocess.TimeoutExpired:
+    except (subprocess.TimeoutExpired, OSError):
         return []
     return [_as_der(pem) for pem in _PEM.findall(pems)]
 
@@ -232,4 +234,21 @@ def _java_store(certificates: Iterable[bytes]) -> bytes:
             with contextlib.suppress(ValueError, x509.InvalidVersion):
                 certificate = x509.load_der_x509_certificate(der)
                 entries.append(pkcs12.PKCS12Certificate(certificate, b"root-%d" % number))
-    return pkcs12.serialize_java_truststore(entries, serialization.NoEncryption())
+    return _without_mac(pkcs12.serialize_java_truststore(entries, serialization.NoEncryption()))
+
+
+def _without_mac(store: bytes) -> bytes:
+    """Cut a PKCS #12 store down to its version and content, so that it opens with any password.
+
+    Java checks a store's MAC against `trustStorePassword`, which a project may set for its own.
+    """
+
+    def span(at: int) -> tuple[int, int]:
+        """Return where the content of the DER value at that offset starts and ends."""
+        start = at + 2 + (store[at + 1] & 0x7F if store[at + 1] & 0x80 else 0)
+        return start, start + int.from_bytes(store[at + 2 : start] or store[at + 1 : start])
+
+    version = span(0)[0]
+    kept = store[version : span(span(version)[1])[1]]
+    size = len(kept).to_bytes((len(kept).bit_length() + 7) // 8)
+    return bytes([0x30, 0x80 | len(size)]) + size + kept

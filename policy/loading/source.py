@@ -1,6 +1,7 @@
 """The arguments that a session's policy is made from, kept so that it can be made again."""
 
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -179,13 +180,15 @@ def _warnings(policy: Policy) -> list[str]:
         for ceiling in policy.ceilings
         if ceiling.git is not None and all(each.hosts is None for each in policy.ceilings)
     ]
-    if policy.has_defaults and (
-        root := paths.nearest(filesystem.canonical(__file__), policy.write)
-    ):
-        found.append(
-            f"Stockade is installed in the writable folder {root}, where a command could change "
-            "it; install it elsewhere."
-        )
+    # An editable install has its own code in one place, and the libraries that it runs in another.
+    code = (__file__, sys.prefix)
+    roots_of_code = {paths.nearest(filesystem.canonical(p), policy.write) for p in code}
+    found += (
+        f"Stockade is installed in the writable folder {root}, where a command could change "
+        "it; install it elsewhere."
+        for root in sorted(filter(None, roots_of_code))
+        if policy.has_defaults
+    )
     owner = os.stat(policy.workspace)
     if os.getuid() == 0 and policy.write and owner.st_uid != 0 and not owner.st_mode & 0o002:
         found.append(

@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import sys
 
 import pytest
 
@@ -194,3 +195,10 @@ async def test_sessions_and_their_children_enforce_braces_and_warn(scratch, open
             result = await child.run(line)
         assert result.stdout.split() == ["d"]
         assert any("'**/*.{crt,der}'" in notice for notice in result.notices)
+
+
+def test_a_virtual_environment_in_the_workspace_is_warned_of(scratch, monkeypatch):
+    assert not warnings(scratch)
+    monkeypatch.setattr(sys, "prefix", f"{scratch.workspace}/.venv")
+    (warning,) = warnings(scratch)
+    assert f"installed in the writable folder {scratch.workspace}," in warning

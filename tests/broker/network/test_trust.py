@@ -86,7 +86,8 @@ UPLOAD_THEN_DOWNLOAD = {
     ),
     "fetch": """node -e 'fetch("URL/up", {method: "POST", body: "secret"})
         .then(() => fetch("URL/")).then((answer) => answer.text()).then(console.log)'""",
-    "java": "java -XX:TieredStopAtLevel=1 -cp classes Fetch URL",
+    "java": "java -XX:TieredStopAtLevel=1 -Djavax.net.ssl.trustStorePassword=changeit "
+    "-cp classes Fetch URL",
 }
 
 
