@@ -23,12 +23,19 @@ async def value_of(line: bytes) -> Any:
     """Parse a line of JSON, or raise ValueError or RecursionError."""
     if len(line) <= piecewise.PIECE:
         return json.loads(line.decode("utf-8-sig"))
-    decoder: Any = json.JSONDecoder()
+    # The scanner in Python would take digits from outside ASCII, so `loads` reads each number.
+    decoder: Any = json.JSONDecoder(parse_int=json.loads, parse_float=json.loads)
     decoder.parse_string = _string_at
     decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
-    return await trio.to_thread.run_sync(
-        lambda: decoder.decode(piecewise.decode(line, "utf-8-sig"))
-    )
+
+    def parse() -> Any:
+        return decoder.decode(piecewise.decode(line, "utf-8-sig"))
+
+    try:
+        # A limiter of its own keeps a `cancel` behind this line from waiting for busy actions.
+        return await trio.to_thread.run_sync(parse, limiter=trio.CapacityLimiter(1))
+    except RuntimeError:  # no thread could be started, or else it is raised again
+        return parse()
 
 
 def _string_at(text: str, start: int, strict: bool) -> tuple[str, int]:

@@ -20,6 +20,19 @@ async def test_a_large_message_is_the_same_json_and_lets_other_tasks_run():
     assert line == json.dumps(message | {"read": read.to_dict()}).encode() + b"\n"
 
 
+async def test_a_long_line_is_read_even_if_no_thread_can_start(monkeypatch):
+    async def refuse(*arguments, **options):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(trio.to_thread, "run_sync", refuse)
+    assert await encoding.value_of(b"[1.5, 2%s]" % (b" " * piecewise.PIECE)) == [1.5, 2]
+
+
+async def test_a_long_line_takes_only_the_digits_that_json_has():
+    with pytest.raises(ValueError):
+        await encoding.value_of("1\u0662".encode() + b" " * piecewise.PIECE)
+
+
 async def test_a_long_line_is_read_as_a_short_one_is(monkeypatch):
     monkeypatch.setattr(piecewise, "PIECE", 7)
     monkeypatch.setattr(encoding, "_CHARACTERS", 5)
