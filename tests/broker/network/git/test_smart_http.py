@@ -47,6 +47,7 @@ def test_any_other_spelling_is_refused():
         "GET /a/info/refs?%73ervice=git-upload-pack",
         "POST /a/info/refs?service=git-receive-pack",
         "POST /a?service=git-receive-pack",
+        "POST /daemon.cgi?svc=git&q=/git-receive-pack",
     ):
         with pytest.raises(HttpError) as refusal:
             classified(line)
