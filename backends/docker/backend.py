@@ -51,7 +51,7 @@ class DockerBackend:
         self._turn, self._mediation = trio.Lock(), Mediation()
         self._has_containers = self._is_nested = False
         self._nested: NestedBackend | None = None
-        self._checked_images: set[str] = set()
+        self._passed_in_images: set[tuple[str, str]] = set()
 
     def expect(self, confinement: Confinement) -> None:
         if confinement.root or confinement.sources:
@@ -186,7 +186,6 @@ class DockerBackend:
         """Return what to enforce, the image and the names of its variables, and the mounts."""
         from stockade.backends.docker import mount_sources, plan
         from stockade.backends.docker.named_image import NamedImage
-        from stockade.backends.docker.python_runtime import HOME
         from stockade.backends.launcher.host import path_rules
         from stockade.backends.launcher.host import plan as shared
 
@@ -207,10 +206,7 @@ class DockerBackend:
         if not asked.image:
             return confinement, engine.empty_image([*links, *asked.links]), [], layout
         image = NamedImage.find(engine, asked.image)
-        if image.id not in self._checked_images:
-            image.check_files(engine)
-            self._checked_images.add(image.id)
-        image.check_volumes({*layout.binds, HOME})
+        image.check(engine, layout.binds, self._passed_in_images)
         own = image.variables
         values = own | dict(confinement.environment) | {k: own[k] for k in own.keys() & {"PATH"}}
         return replace(confinement, environment=tuple(values.items())), image.id, [*own], layout

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import hashlib
 import io
 import json
@@ -9,7 +10,7 @@ import logging
 import os
 import tarfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -116,23 +117,29 @@ class Engine:
                 self._api.import_image_from_data(data.getvalue(), _REPOSITORY, tag)
         return name
 
-    def modes_in(self, image_id: str, wanted: Sequence[str]) -> dict[str, int]:
-        """Return the modes, as Go numbers them, of those paths that an image has. Nothing runs."""
-        found = {}
-        with _explained("the image could not be looked into", "check the image"):
-            container = self._create({"Image": image_id, "Entrypoint": ["/"]})
+    @contextlib.contextmanager
+    def looking_into(self, image_id: str) -> Iterator[Callable[[str], int | None]]:
+        """Yield a function that returns a path's mode in an image, or None if it is missing.
+
+        Modes are numbered as in Go, and a final link is not followed. Nothing of the image runs.
+        """
+
+        def mode_of(path: str) -> int | None:
             # The SDK can ask only for a whole archive of the path.
             url = f"{self._api.base_url}/v{self._api.api_version}/containers/{container}/archive"
+            answer = self._api.head(url, params={"path": path}, timeout=self._api.timeout)
+            if status := answer.headers.get("X-Docker-Container-Path-Stat"):
+                return int(json.loads(base64.b64decode(status))["mode"])
+            if answer.status_code != 404:
+                raise docker.errors.APIError("", explanation=f"{path}: {answer.reason}")
+            return None
+
+        with _explained("the image could not be looked into", "check the image"):
+            container = self._create({"Image": image_id, "Entrypoint": ["/"]})
             try:
-                for path in wanted:
-                    answer = self._api.head(url, params={"path": path}, timeout=self._api.timeout)
-                    if status := answer.headers.get("X-Docker-Container-Path-Stat"):
-                        found[path] = json.loads(base64.b64decode(status))["mode"]
-                    elif answer.status_code != 404:
-                        raise docker.errors.APIError("", explanation=f"{path}: {answer.reason}")
+                yield functools.cache(mode_of)
             finally:
                 self.remove(container)
-        return found
 
     def export(self, image_id: str, file: IO[bytes]) -> None:
         """Write an image to a file, as `docker save` does. An OSError is the file's own."""

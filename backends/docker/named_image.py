@@ -6,6 +6,7 @@ the image may run in it, and nothing of the image may lie over the host's files.
 
 import posixpath
 from collections.abc import Collection
+from typing import NoReturn
 
 from msgspec import Struct
 
@@ -15,8 +16,7 @@ from stockade.backends.interface import Unavailable
 from stockade.policy import paths
 
 _PRELOAD = "/etc/ld.so.preload"  # the dynamic loader reads it, whatever it is told
-_IS_FOLDER = 1 << 31  # in a mode of Go's
-_UNPACK_IT = "use another image, or set `root = true`, with which Stockade unpacks it itself"
+_IS_FOLDER, _IS_LINK = 1 << 31, 1 << 27  # in a mode of Go's
 
 
 class NamedImage(Struct, frozen=True):
@@ -37,24 +37,36 @@ class NamedImage(Struct, frozen=True):
             [posixpath.normpath(f"/{path.lstrip('/')}") for path in settings.get("Volumes") or ()],
         )
 
-    def check_files(self, engine: Engine) -> None:
-        """Raise Unavailable if the launcher would load code from the image. This blocks."""
-        modes = engine.modes_in(self.id, ("/etc", _PRELOAD, HOME))
-        if modes.get("/etc", _IS_FOLDER) & _IS_FOLDER:  # a link could lead into the workspace
-            modes.pop("/etc", None)
-        for path in modes:
-            raise Unavailable(
-                f"{path} in the image {self.name} could run code before the sandbox is built",
-                _UNPACK_IT,
-            )
+    def check(self, engine: Engine, mounted: Collection[str], passed: set[tuple[str, str]]) -> None:
+        """Raise Unavailable unless the launcher can start in the image with those mounts.
 
-    def check_volumes(self, mounted: Collection[str]) -> None:
-        """Raise Unavailable if the engine would put a volume inside one of those mounts.
-
-        It would hide the host's folder there, and what commands wrote in it would be lost. The
-        engine makes none where a mount is.
+        `passed` remembers the paths that were looked at in each image. This blocks.
         """
-        for path in self.volumes:
-            if path not in mounted and (above := paths.holder(path, mounted)):
-                cause = f"the volume {path} of the image {self.name} would hide part of {above}"
-                raise Unavailable(cause, _UNPACK_IT)
+        taken = {*mounted, HOME, "/proc", "/dev"}
+        # The engine makes no volume where a mount is, and /dev/shm holds nothing of the host.
+        volumes = {path for path in self.volumes if path not in (*mounted, "/dev/shm")}
+        for path in sorted(volumes):
+            if above := paths.nearest(path, taken):
+                self._refuse(f"the volume {path}, which would hide part of {above}")
+        outermost = (path for path in mounted if not paths.holder(path, taken))
+        places = {(self.id, path) for path in (*outermost, *volumes, _PRELOAD)} - passed
+        if not places:
+            return
+        with engine.looking_into(self.id) as mode_of:
+            for _, path in sorted(places):
+                # A link could lead a mount over /etc or Stockade's code, or /etc into a mount.
+                for step in reversed([*paths.lineage(path)]):
+                    if (mode := mode_of(step) or 0) & _IS_LINK:
+                        self._refuse(f"a link at {step}, which could lead {path} elsewhere")
+                    if not mode & _IS_FOLDER:
+                        break
+            for path in (_PRELOAD, HOME):
+                if mode_of(path) is not None:
+                    self._refuse(f"{path}, which could run code before the sandbox is built")
+        passed |= places
+
+    def _refuse(self, what: str) -> NoReturn:
+        raise Unavailable(
+            f"the image {self.name} has {what}",
+            "use another image, or set `root = true`, with which Stockade unpacks it itself",
+        )

@@ -209,7 +209,10 @@ async def test_an_image_is_pulled_with_progress_and_a_missing_one_is_named(scrat
 
 @pytest.fixture
 def run_in_image(scratch, engine):
-    """Import busybox with more files and Dockerfile lines as an image, and run a line in it."""
+    """Import busybox with more files and Dockerfile lines as an image, and run a line in it.
+
+    A file is a path with bytes, or with text for a link's target.
+    """
     made = []
 
     async def run(line, files=(), changes=(), **settings):
@@ -217,6 +220,8 @@ def run_in_image(scratch, engine):
             archive.add("/bin/busybox", "bin/busybox")
             for path, content in files:
                 entry = tarfile.TarInfo(path)
+                if isinstance(content, str):
+                    entry.type, entry.linkname, content = tarfile.SYMTYPE, content, b""
                 entry.size = len(content)
                 archive.addfile(entry, io.BytesIO(content))
         made.append(name := f"stockade-test-{os.urandom(4).hex()}")
@@ -253,8 +258,21 @@ async def test_an_images_volume_cannot_hide_part_of_the_workspace(scratch, run_i
     assert refused.status == "unavailable" and "would hide part of" in refused.message
     assert not (scratch.workspace / "data").exists()
     usual = ["VOLUME /tmp", "VOLUME /var/lib/data", f"VOLUME {scratch.workspace}"]
-    assert (await run_in_image(": > made", changes=usual)).ok
+    usual.append("VOLUME /dev/shm")
+    result = await run_in_image(": > made", changes=usual)
+    assert result.ok, result.message
     assert (scratch.workspace / "made").exists()
+
+
+async def test_an_image_cannot_lead_a_mount_over_the_launchers_files(scratch, run_in_image):
+    workspace = str(scratch.workspace).lstrip("/")
+    for files, changes, cause in (
+        ([("proc/x", "/a/b/c"), ("v", "/proc/x/../../etc")], ["VOLUME /v"], "a link at /v,"),
+        ([], ["VOLUME /proc/self/root/etc"], "would hide part of /proc"),
+        ([(workspace, "/etc")], [], f"a link at /{workspace},"),
+    ):
+        refused = await run_in_image("true", files, changes)
+        assert refused.status == "unavailable" and cause in refused.message
 
 
 async def test_an_image_cannot_choose_a_commands_groups(run_in_image, monkeypatch):
