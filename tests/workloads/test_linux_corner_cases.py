@@ -20,9 +20,9 @@ NO_FREE_DESCRIPTOR = """
     with contextlib.suppress(OSError):
         for _ in range(20):
             last = os.dup(1)
-    for name, mode in (("kept", "w"), ("new", "x"), ("new", "w")):
+    for name, flags in (("kept", 0), ("kept", os.O_APPEND), ("new", os.O_EXCL), ("new", 0)):
         try:
-            open(name, mode)
+            os.open(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | flags)
         except OSError as error:
             print(errno.errorcode[error.errno], end=" ")
     print(os.path.getsize("kept"), os.path.exists("new"), end=" ")
@@ -51,7 +51,7 @@ SIGNAL_FOR_ANOTHER_THREAD = """
     ("source", "expected"),
     [
         (BIND_DESCRIPTOR_0, "0 server"),
-        (NO_FREE_DESCRIPTOR, "EMFILE EMFILE EMFILE 8 False 0"),
+        (NO_FREE_DESCRIPTOR, "EMFILE EMFILE EMFILE EMFILE 8 False 0"),
         (SIGNAL_FOR_ANOTHER_THREAD, "-1 EINTR"),
     ],
     ids=["bind-descriptor-0", "no-free-descriptor", "signal-for-another-thread"],

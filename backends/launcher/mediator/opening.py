@@ -27,7 +27,6 @@ from stockade.backends.launcher.syscalls import (
 )
 
 _WRITING = os.O_ACCMODE | os.O_TRUNC
-_OVERWRITING = _WRITING | os.O_APPEND
 _OVERWRITES = (os.O_WRONLY | os.O_TRUNC, os.O_RDWR | os.O_TRUNC)
 _HARMLESS = frozenset(os.makedev(1, minor) for minor in (3, 5, 7, 8, 9))  # null to urandom
 _TRIES = 8  # against a name that keeps coming and going
@@ -223,7 +222,7 @@ class Opener:
 
             self._blocking.start(caller, wait_for_the_other_end)
             return None
-        if kind == stat.S_IFREG and state.st_size and flags & _OVERWRITING in _OVERWRITES:
+        if kind == stat.S_IFREG and state.st_size and flags & _WRITING in _OVERWRITES:
             # The caller may have no free descriptor, and must then keep its file's content.
             opened = caller.keep(os.open(name, flags & ~os.O_TRUNC, dir_fd=lookup.own))
             number = caller.traps.give(caller.identity, opened, flags, ends=False)

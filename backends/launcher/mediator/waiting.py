@@ -84,6 +84,8 @@ def _is_signalled(caller: Tracee) -> bool:
                     if other != caller.thread:
                         theirs = read_proc(b"/proc/%d/status" % other, _STATUS_BYTES)
                         shared &= _signals(theirs, b"SigBlk")
+            # Another may have taken the signal meanwhile, and blocked it for its handler.
+            shared &= _signals(caller.status(_STATUS_BYTES), b"ShdPnd")
     except OSError:
         return True
     return bool((_signals(status, b"SigPnd") | shared) & ~blocked)

@@ -63,7 +63,8 @@ def _resembles_git(need: HttpNeed, query: str) -> bool:
         return True
     if need.method in http.DOWNLOADS:  # which may well be of git's own manual, or its source
         return bool(re.search(rf"/{_SERVICE}[/. ]*\Z", path))
-    in_query = re.search(rf"(?i){_SERVICE}", http.decoded(query))  # a gateway's path may be there
+    # A gateway's URL may end in its query, and then git adds the service there.
+    in_query = re.search(rf"(?i)service={_SERVICE}|/ *{_SERVICE}(?![\w-])", http.decoded(query))
     return bool(in_query or re.search(rf"/ *{_SERVICE}(?![\w-])", path))
 
 

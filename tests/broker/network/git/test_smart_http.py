@@ -56,7 +56,8 @@ def test_any_other_spelling_is_refused():
 
 def test_other_requests_are_left_to_the_http_rules():
     lines = ("GET /a/info/refs", "GET /docs/git-receive-pack.txt", "POST /a/info/lfs/objects/batch")
-    assert [classified(line) for line in lines] == [None] * 3
+    lines += ("POST /assets?name=git-upload-pack.tar.gz",)
+    assert [classified(line) for line in lines] == [None] * 4
 
 
 def head(*refs, capabilities=b"report-status"):
