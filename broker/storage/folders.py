@@ -5,7 +5,7 @@ import os
 import shutil
 import stat
 import subprocess
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from stockade.policy import paths
 from stockade.policy.scan import filesystem
@@ -36,8 +36,11 @@ def parent_of(path: str, *, create: bool = False, mode: int = 0o777) -> Iterator
         yield folder, name or "."
 
 
-def make_session(runtimes: tuple[str, ...], name: str) -> str:
-    """Make a folder that only this user can enter, in the first of `runtimes` that works."""
+def make_session(runtimes: tuple[str, ...], name: str, announce: Callable[[str], None]) -> str:
+    """Make a folder that only this user can enter, in the first of `runtimes` that works.
+
+    `announce` gets its path just before, once the parent is known to be this user's.
+    """
     failure = OSError()
     # Each is tried again, since another broker removes the parent when it leaves it empty.
     for runtime in (runtime for runtime in runtimes for _ in range(3)):
@@ -51,6 +54,7 @@ def make_session(runtimes: tuple[str, ...], name: str) -> str:
                 or status.st_mode & 0o22
             ):
                 raise PermissionError(0, "It is not this user's private folder", runtime)
+            announce(f"{runtime}/{name}")
             with contextlib.suppress(FileExistsError):
                 os.mkdir(f"{runtime}/{name}", 0o700)
         except OSError as error:

@@ -73,7 +73,7 @@ class _Shell:
             if encoded := os.fsencode(folder).hex():
                 self._folders[name] = encoded
             else:
-                del self._folders[name]
+                self._folders.pop(name, None)
             line = f"{name} {encoded}\n".encode()
             with contextlib.suppress(OSError):
                 if self._process.poll() is None and os.write(self._names, line) == len(line):
@@ -99,17 +99,17 @@ _shells = Shared[_Shell]()
 class Janitor:
     """This has one session's folder cleaned up after a crash, until it is dismissed."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder, self._name = folder, _PREFIX + os.urandom(8).hex()
+    def __init__(self) -> None:
+        self._folder, self._name = "", _PREFIX + os.urandom(8).hex()
         self._sweep: tuple[object, ...] | None = None
         self._made: dict[str, folders.FileIdentity] = {}
         self._shell = _shells.take(interpreter.inheritance(), _Shell)
         self.lifeline = self._shell.lifeline
-        try:
-            self._shell.tell(self._name, folder)
-        except BaseException:
-            self.dismiss()
-            raise
+
+    def expect(self, folder: str) -> None:
+        """Name the folder before it is made, so that a crash cannot fall between the two."""
+        self._folder = folder
+        self._shell.tell(self._name, folder)
 
     def record_sweep(self, sweep: tuple[object, ...] | None) -> None:
         """Store the fields of the Sweep that a crash would call for, or None if there is none."""

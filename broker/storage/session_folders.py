@@ -21,8 +21,22 @@ class SessionFolders:
 
     def __init__(self, host: HostEnvironment) -> None:
         self.host = host
-        self.folder = folders.make_session(host.runtimes, os.urandom(6).hex())
-        self.tmp, self.shm = f"{self.folder}/tmp", f"{self.folder}/shm"
+        with contextlib.ExitStack() as undo:
+            self.janitor = Janitor()
+            undo.callback(self.janitor.dismiss)
+            name = os.urandom(6).hex()
+            self.folder = folders.make_session(host.runtimes, name, self.janitor.expect)
+            undo.callback(folders.remove_session, self.folder)
+            self.tmp, self.shm = f"{self.folder}/tmp", f"{self.folder}/shm"
+            # It is the oldest and is never used, so a cleaner that removes anything removes it too.
+            self._canary = f"{self.folder}/canary"
+            for folder in (self._canary, self.tmp, self.shm):
+                os.mkdir(folder)
+                undo.callback(os.rmdir, folder)  # which takes no descriptor
+            self.made_at = os.stat(self._canary).st_ctime_ns
+            """When the session began, by the clock that stamps files."""
+            self._lock = self._keep_cleaners_out()
+            undo.pop_all()
         self.var_tmp = ""
         self.files, self.mount = f"{self.folder}/files", f"{self.folder}/mount"
         """Where the broker has a temporary workspace or an image, and where a backend mounts it."""
@@ -33,19 +47,6 @@ class SessionFolders:
         """In a fork, the folders that held its origins' homes, by which its own can be named."""
         self._holders, self._on_removal = 1, list[Callable[[], None]]()
         self._counting = threading.Lock()
-        # It is the oldest and is never used, so a cleaner that removes anything removes this too.
-        self._canary = f"{self.folder}/canary"
-        with contextlib.ExitStack() as undo:
-            undo.callback(folders.remove_session, self.folder)
-            for folder in (self._canary, self.tmp, self.shm):
-                os.mkdir(folder)
-                undo.callback(os.rmdir, folder)  # which takes no descriptor
-            self.made_at = os.stat(self._canary).st_ctime_ns
-            """When the session began, by the clock that stamps files."""
-            self._lock = self._keep_cleaners_out()
-            undo.callback(os.close, self._lock)
-            self.janitor = Janitor(self.folder)
-            undo.pop_all()
         self.placeholders = Placeholders(self.janitor)
         # Made now, since under a wide policy a command could otherwise make them first.
         for folder in (host.state, host.cache):
@@ -81,7 +82,7 @@ class SessionFolders:
     def make_again(self) -> None:
         """Make what a cleaner has removed. Raises OSError if another user has taken the place."""
         runtime, name = os.path.split(self.folder)
-        folders.make_session((runtime,), name)
+        folders.make_session((runtime,), name, self.janitor.expect)
         for folder in (self._canary, self.tmp, self.shm):
             os.makedirs(folder, exist_ok=True)
         self._lock, old = self._keep_cleaners_out(), self._lock

@@ -2,6 +2,8 @@
 
 import glob
 import os
+import signal
+import sys
 from pathlib import Path
 
 import psutil
@@ -116,3 +118,22 @@ async def test_a_killed_broker_leaves_no_process_and_no_folder(scratch, backend,
     assert await eventually(lambda: not living(processes)), living(processes)
     assert not folder.exists()
     assert os.listdir(scratch.workspace) == ["mark"]
+
+
+async def test_a_broker_killed_as_it_makes_its_folder_leaves_none(scratch):
+    program = """if True:
+        import os, signal, sys, stockade
+
+        def die_at_the_first_entry(event, arguments):
+            if event == "os.mkdir" and os.fsdecode(arguments[0]).endswith("/canary"):
+                print(os.path.dirname(arguments[0]), end="", flush=True)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        sys.addaudithook(die_at_the_first_entry)
+        with stockade.sync.open_session("."):
+            pass
+    """
+    command = [sys.executable, "-I", "-c", program]
+    ended = await trio.run_process(command, cwd=scratch.workspace, capture_stdout=True, check=False)
+    assert ended.returncode == -signal.SIGKILL and ended.stdout
+    assert await eventually(lambda: not os.path.exists(ended.stdout))
