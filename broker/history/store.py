@@ -170,6 +170,7 @@ class Store:
             self.index.rollback()
             self.packs.abandon()
             raise
+        self.index.execute("PRAGMA shrink_memory")  # or the cache would grow with the history
 
     def size(self) -> int:
         """Return the bytes that the contents and the index take."""

@@ -8,6 +8,7 @@ commands may read anyway.
 import binascii
 import collections
 import contextlib
+import ctypes
 import itertools
 import os
 import re
@@ -94,9 +95,10 @@ def install(
     """
     passed = dict(confinement.environment)
     if not all(os.path.exists(f"{folder}/{name}") for name in (_ALL, _ADDED, _NPM, _JAVA, _WGET)):
-        roots = _Roots(confinement, policy, host)
-        for name, content in _files(folder, authority, roots).items():
-            folders.put(f"{folder}/{name}", content)
+        _write(folder, authority, _Roots(confinement, policy, host))
+        # glibc would keep the megabytes that this took, once for each thread that ever does it.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(ctypes.c_size_t(0))
     named = (*_VARIABLES, *(name for name in passed if name.upper() in _FILE_FOR))
     values = {name: f"{folder}/{_FILE_FOR[name.upper()]}" for name in named}
     values["JAVA_TOOL_OPTIONS"] = (
@@ -106,17 +108,18 @@ def install(
     return values
 
 
-def _files(folder: str, authority: bytes, roots: "_Roots") -> dict[str, bytes]:
-    """Return the content of each file, by its name."""
+def _write(folder: str, authority: bytes, roots: "_Roots") -> None:
     usual = [authority.strip(), *roots.of_system(), *roots.of_tools()]
     usual += roots.in_variables(_ALL, _ADDED, _NPM)
-    return {
+    files = {
         _ALL: _bundle(usual),
         _ADDED: _bundle([authority.strip(), *roots.in_variables(_ADDED)]),
         _NPM: _bundle([*usual, *roots.of_npm_project()]),
         _JAVA: _java_store([*map(_as_der, dict.fromkeys(usual)), *roots.of_java()]),
         _WGET: roots.wget_settings() + os.fsencode(f"\nca_certificate = {folder}/{_ALL}\n"),
     }
+    for name, content in files.items():
+        folders.put(f"{folder}/{name}", content)
 
 
 class _Roots:

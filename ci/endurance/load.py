@@ -1,5 +1,6 @@
 """The soak's actions and mishaps. Each command appends its number to the workspace's ledger."""
 
+import array
 import collections
 import contextlib
 import os
@@ -25,8 +26,8 @@ class Load:
         self.is_temporary = "/files/" in session.workspace
         self._shell: stockade.Shell | None = None
         self.outcomes: collections.Counter[str] = collections.Counter()
-        self.done: set[int] = set()
-        """The numbers that must be in the ledger."""
+        self.done = array.array("I")
+        """The numbers that must be in the ledger. A set would count as a megabyte of growth."""
 
     async def act(self, number: int) -> None:
         weights = {
@@ -52,7 +53,7 @@ class Load:
         outcome = "cancelled by the caller" if scope.cancelled_caught else result
         if isinstance(outcome, stockade.Result):
             if outcome.ok and outcome.exit_code == 0:
-                self.done.add(number)
+                self.done.append(number)
             outcome = f"{outcome.status}: {outcome.reason}"
         self.outcomes[outcome] += 1
 
