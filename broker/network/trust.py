@@ -109,6 +109,7 @@ def install(
 
 
 def _write(folder: str, authority: bytes, roots: "_Roots") -> None:
+    """Write the certificate bundles, Java's store and wget's settings in `folder`."""
     usual = [authority.strip(), *roots.of_system(), *roots.of_tools()]
     usual += roots.in_variables(_ALL, _ADDED, _NPM)
     files = {
